@@ -1,0 +1,1 @@
+//! Confines each command that an AI agent runs.
