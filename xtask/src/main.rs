@@ -1,3 +1,75 @@
-//! Builds, tests and measures agentbox.
+//! Builds, tests and measures agentbox. `docs/development.md` describes each command.
 
-fn main() {}
+mod apt;
+mod bench;
+mod binaries;
+mod guest;
+mod process;
+mod setup;
+mod test;
+mod tidy;
+mod workspace;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt as _;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context as _, Result};
+use clap::Parser;
+
+use crate::workspace::Workspace;
+
+/// Builds, tests and measures agentbox. Each command installs the packages that it needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Install missing system packages with apt
+    Setup {
+        /// What to prepare for [default: everything]
+        sets: Vec<setup::Set>,
+    },
+    /// Build the static release binaries into target/dist
+    Build,
+    /// Build, then run agentbox with the given arguments
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        args: Vec<OsString>,
+    },
+    /// Run every test, on this machine and in the QEMU guests
+    Test(test::Options),
+    /// Run shell text as root in a QEMU guest, with agentbox on its PATH
+    Guest(guest::Options),
+    /// Check the layering, unsafe code, file headers and lengths, and Markdown links
+    Tidy,
+    /// Measure agentbox beside its peers
+    Bench(bench::Options),
+}
+
+fn main() -> ExitCode {
+    perform(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("xtask: error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn perform(task: Task) -> Result<ExitCode> {
+    let workspace = Workspace::locate()?;
+    match task {
+        Task::Setup { sets } if sets.is_empty() => {
+            setup::ensure(clap::ValueEnum::value_variants())?
+        }
+        Task::Setup { sets } => setup::ensure(&sets)?,
+        Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace)?.display()),
+        Task::Run { args } => {
+            let agentbox = binaries::build(&workspace)?;
+            let error = Command::new(&agentbox).args(args).exec();
+            return Err(error).with_context(|| format!("cannot run {}", agentbox.display()));
+        }
+        Task::Test(options) => test::run(&workspace, &options)?,
+        Task::Guest(options) => return guest::shell(&workspace, &options).map(ExitCode::from),
+        Task::Tidy => tidy::run(&workspace.root)?,
+        Task::Bench(options) => bench::run(&workspace, &options)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}

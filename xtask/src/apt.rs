@@ -1,0 +1,121 @@
+//! Installs, resolves and unpacks Debian packages.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Once;
+
+use anyhow::{Context as _, Result};
+use tempfile::TempDir;
+
+use crate::process::{Run as _, is_root, system_program};
+
+/// Whether this system has apt.
+pub fn is_available() -> bool {
+    system_program("apt-get").is_some()
+}
+
+/// Installs packages, and fails rather than remove one that conflicts with them.
+pub fn install(packages: &[&str]) -> Result<()> {
+    update();
+    privileged_apt_get()
+        .args(["install", "--yes", "--no-remove", "--no-install-recommends"])
+        .args(packages)
+        .run()
+}
+
+/// The direct dependencies of `package`: none if apt does not know it.
+pub fn dependencies(package: &str) -> Result<Vec<String>> {
+    ensure_lists()?;
+    let known = Command::new("apt-cache").args(["pkgnames", package]).read()?;
+    if !known.lines().any(|name| name == package) {
+        return Ok(Vec::new());
+    }
+    let listing = Command::new("apt-cache").args(["depends", package]).read()?;
+    Ok(words_after("Depends:", &listing))
+}
+
+/// `package` and those of its dependencies that this system lacks.
+pub fn closure(package: &str) -> Result<Vec<String>> {
+    ensure_lists()?;
+    let plan = Command::new("apt-get")
+        .args(["install", "--simulate", "--reinstall", "--no-install-recommends", package])
+        .read()?;
+    Ok(words_after("Inst", &plan))
+}
+
+/// Downloads the packages that `resolve` names and unpacks them into `directory`, which needs no
+/// privilege and changes nothing on the system.
+pub fn unpack(resolve: impl Fn() -> Result<Vec<String>>, directory: &Path) -> Result<()> {
+    let downloads = TempDir::new_in(directory)?;
+    let download = || {
+        // Without the option, root is warned that the user `_apt` cannot write here.
+        Command::new("apt-get")
+            .args(["download", "-qq", "-o", "APT::Sandbox::User=root"])
+            .args(resolve()?)
+            .current_dir(&downloads)
+            .run()
+    };
+    // Mirrors drop superseded versions, so old lists name files that are gone.
+    download().or_else(|_| {
+        update();
+        download()
+    })?;
+    for entry in fs::read_dir(&downloads)? {
+        extract(&entry?.path(), directory)?;
+    }
+    Ok(())
+}
+
+/// Unpacks the files of a `.deb` into `directory`.
+pub fn extract(archive: &Path, directory: &Path) -> Result<()> {
+    Command::new("dpkg-deb").arg("--extract").arg(archive).arg(directory).run()
+}
+
+/// Container images come without package lists.
+fn ensure_lists() -> Result<()> {
+    let lists = Command::new("apt-get").arg("indextargets").read();
+    if lists.context("this step needs Debian's apt")?.trim().is_empty() {
+        update();
+    }
+    Ok(())
+}
+
+/// Refreshes the package lists, once. One unreachable third-party repository fails the whole
+/// command, so the verdict is left to the step that needs the lists.
+fn update() {
+    static UPDATE: Once = Once::new();
+    UPDATE.call_once(|| {
+        if let Err(error) = privileged_apt_get().arg("update").run() {
+            eprintln!("xtask: warning: {error:#}");
+        }
+    });
+}
+
+fn privileged_apt_get() -> Command {
+    // Both take assignments before the command; sudo would drop an inherited variable.
+    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
+    command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
+    command.args(["-o", "DPkg::Lock::Timeout=120"]);
+    command
+}
+
+/// The second word of each line whose first is `label`.
+fn words_after(label: &str, text: &str) -> Vec<String> {
+    let second = |line: &str| {
+        let mut words = line.split_whitespace();
+        (words.next()? == label).then_some(words.next()?.to_owned())
+    };
+    text.lines().filter_map(second).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_simulation_yields_only_what_would_be_installed() {
+        let plan = "Remv qemu-utils [1:10.0]\nInst seabios (1.16 [all])\n\nConf seabios (1.16)\n";
+        assert_eq!(words_after("Inst", plan), ["seabios"]);
+    }
+}

@@ -1,0 +1,96 @@
+//! A user to measure as, with a made-up home directory and a small git project to work in.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt as _;
+use std::os::unix::process::CommandExt as _;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::Result;
+use rustix::process::{getegid, geteuid};
+use tempfile::TempDir;
+
+use crate::process::{Run as _, is_root, system_program};
+
+/// Who root becomes to be an ordinary user. It needs no entry in `/etc/passwd`.
+const ORDINARY_ID: u32 = 1500;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Ordinary,
+    Root,
+}
+
+pub struct Account {
+    uid: u32,
+    gid: u32,
+    directory: TempDir,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Ordinary => "an ordinary user",
+            Self::Root => "root",
+        }
+    }
+}
+
+impl Account {
+    /// Returns nothing if the caller cannot take that role. `agentbox` is copied, since the
+    /// checkout may be closed to other users.
+    pub fn create(role: Role, agentbox: &Path) -> Result<Option<Self>> {
+        let (uid, gid) = match (role, is_root()) {
+            (Role::Root, false) => return Ok(None),
+            (Role::Ordinary, true) => (ORDINARY_ID, ORDINARY_ID),
+            _ => (geteuid().as_raw(), getegid().as_raw()),
+        };
+        let account = Self { uid, gid, directory: TempDir::with_prefix("agentbox-bench-")? };
+        let copy = account.directory.path().join("agentbox");
+        fs::copy(agentbox, &copy)?;
+        for path in [&copy, account.directory.path()] {
+            fs::set_permissions(path, Permissions::from_mode(0o755))?;
+        }
+        account.create_project()?;
+        Ok(Some(account))
+    }
+
+    /// Prepares a command line, split at spaces, to run as this user in the project.
+    pub fn command(&self, line: &str) -> Command {
+        let mut words = line.split_whitespace();
+        let mut command = Command::new(self.resolve(words.next().unwrap_or_default()));
+        command.args(words).current_dir(self.project());
+        command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").env("HOME", self.home());
+        // The ids change between fork and exec, so no wrapper program is timed. They are set even
+        // when they are the caller's, so that every role is spawned by the same route.
+        command.uid(self.uid).gid(self.gid);
+        command
+    }
+
+    /// Searching `PATH` is done here, outside the timed part.
+    fn resolve(&self, program: &str) -> PathBuf {
+        match program {
+            "agentbox" => self.directory.path().join(program),
+            _ => system_program(program).unwrap_or_else(|| program.into()),
+        }
+    }
+
+    fn home(&self) -> PathBuf {
+        self.directory.path().join("home")
+    }
+
+    fn project(&self) -> PathBuf {
+        self.home().join("project")
+    }
+
+    fn create_project(&self) -> Result<()> {
+        fs::create_dir_all(self.project())?;
+        fs::write(self.project().join("main.py"), "print('hello')\n")?;
+        let owner = format!("{}:{}", self.uid, self.gid);
+        Command::new("chown").args(["-R", &owner]).arg(self.home()).run()?;
+        let commit = "git -c user.name=bench -c user.email=bench@localhost commit -qm Start";
+        ["git init -qb main", "git add .", commit]
+            .iter()
+            .try_for_each(|line| self.command(line).run())
+    }
+}

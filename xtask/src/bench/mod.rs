@@ -1,0 +1,55 @@
+//! Measures agentbox beside its peers.
+
+mod account;
+mod startup;
+mod timing;
+
+use std::{fs, thread};
+
+use anyhow::Result;
+
+use crate::binaries;
+use crate::setup::{self, Set};
+use crate::workspace::Workspace;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// What to measure [default: everything]
+    suite: Option<Suite>,
+    /// How many times each contender is timed
+    #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Suite {
+    /// The time to start and end a sandbox around `true`
+    Startup,
+}
+
+/// Prints the results. A missed target is reported and is no error, since load can cause one.
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    setup::ensure(&[Set::Build, Set::Bench])?;
+    let agentbox = binaries::build(workspace)?;
+    println!("{}", machine()?);
+    let all = clap::ValueEnum::value_variants();
+    for suite in if options.suite.is_some() { options.suite.as_slice() } else { all } {
+        match suite {
+            Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
+        }
+    }
+    Ok(())
+}
+
+fn machine() -> Result<String> {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
+    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
+    let load = fs::read_to_string("/proc/loadavg")?;
+    Ok(format!(
+        "{}, {} cores, Linux {}, load {}",
+        model.map_or(std::env::consts::ARCH, |(_, name)| name),
+        thread::available_parallelism()?,
+        fs::read_to_string("/proc/sys/kernel/osrelease")?.trim(),
+        load.split(' ').next().unwrap_or_default(),
+    ))
+}

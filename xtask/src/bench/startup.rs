@@ -1,0 +1,75 @@
+//! The start-up suite: from spawning a sandbox around `true` to collecting its status.
+
+use std::path::Path;
+
+use anyhow::Result;
+
+use super::account::{Account, Role};
+use super::timing::{Quartiles, interleave};
+use crate::process::Run as _;
+
+/// A name and a command line.
+type Contender = (&'static str, &'static str);
+
+const AGENTBOX: Contender = ("agentbox", "agentbox exec -- /usr/bin/true");
+
+/// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
+const BUBBLEWRAP: Contender = (
+    "bubblewrap",
+    "bwrap --unshare-all --die-with-parent --new-session --ro-bind /usr /usr \
+     --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
+     --proc /proc --dev /dev --tmpfs /tmp /usr/bin/true",
+);
+
+const CONTENDERS: &[Contender] = &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX];
+
+/// A bound on the ratio of two medians.
+struct Target {
+    role: Role,
+    subject: Contender,
+    at_most: f64,
+    peer: Contender,
+}
+
+const TARGETS: &[Target] = &[
+    Target { role: Role::Ordinary, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
+    Target { role: Role::Root, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
+];
+
+pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
+    for role in [Role::Ordinary, Role::Root] {
+        let Some(account) = Account::create(role, agentbox)? else {
+            println!("\nStart-up as {}: not measured; run the benchmark as root", role.name());
+            continue;
+        };
+        let peer = account.command("bwrap --version").read()?;
+        println!("\nStart-up as {}, in ms ({rounds} rounds, {})", role.name(), peer.trim());
+        let mut commands: Vec<_> =
+            CONTENDERS.iter().map(|(_, line)| account.command(line)).collect();
+        report(role, &interleave(&mut commands, rounds)?);
+    }
+    Ok(())
+}
+
+fn report(role: Role, results: &[Quartiles]) {
+    let rows = || CONTENDERS.iter().zip(results);
+    let median_of = |wanted| {
+        rows().find(|(row, _)| **row == wanted).map_or(f64::NAN, |(_, times)| times.median)
+    };
+
+    println!("  {:<24}{:>8}{:>18}{:>15}", "", "median", "quartiles", "x bubblewrap");
+    for ((name, _), Quartiles { lower, median, upper }) in rows() {
+        let spread = format!("{lower:.2} to {upper:.2}");
+        println!("  {name:<24}{median:>8.2}{spread:>18}{:>15.2}", median / median_of(BUBBLEWRAP));
+    }
+    for &Target { subject, at_most, peer, .. } in
+        TARGETS.iter().filter(|target| target.role == role)
+    {
+        let ratio = median_of(subject) / median_of(peer);
+        let verdict = if ratio <= at_most { "met" } else { "missed" };
+        println!(
+            "  target: {} at most {at_most:.2} x {}: {verdict} ({ratio:.2})",
+            subject.0, peer.0
+        );
+    }
+}

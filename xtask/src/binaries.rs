@@ -1,0 +1,85 @@
+//! Builds the static release binaries.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context as _, Result, ensure};
+use tempfile::NamedTempFile;
+
+use crate::process::Run as _;
+use crate::setup::{self, Set};
+use crate::workspace::{Workspace, executables};
+
+/// Builds every binary of the root package into `target/dist`, and returns the path of `agentbox`.
+pub fn build(workspace: &Workspace) -> Result<PathBuf> {
+    setup::ensure(&[Set::Build])?;
+    let built = executables(&mut static_build(workspace)?)?;
+    ensure!(built.iter().any(|binary| binary.name == "agentbox"), "Cargo built no `agentbox`");
+
+    let dist = workspace.target.join("dist");
+    for binary in built {
+        let dynamic = Command::new("readelf").arg("--dynamic").arg(&binary.path).read()?;
+        check_static_pie(&dynamic).with_context(|| {
+            format!(
+                "{} is mislinked; check that nothing overrides RUSTFLAGS",
+                binary.path.display()
+            )
+        })?;
+        publish(&binary.path, &dist, &binary.name)
+            .with_context(|| format!("cannot copy {} to {}", binary.name, dist.display()))?;
+    }
+    Ok(dist.join("agentbox"))
+}
+
+fn static_build(workspace: &Workspace) -> Result<Command> {
+    let archive = setup::library("libseccomp.a").context("cannot find libseccomp.a")?;
+    let flags = env::var("RUSTFLAGS").unwrap_or_default();
+    let mut cargo = workspace.cargo();
+    cargo
+        .args(["build", "--release", "--package", "agentbox", "--bins"])
+        // An explicit target keeps `crt-static` away from procedural macros, which cannot have it.
+        .args(["--target", &format!("{}-unknown-linux-gnu", env::consts::ARCH)])
+        .env("RUSTFLAGS", format!("{flags} -C target-feature=+crt-static"))
+        // Without these two the link succeeds, and the program crashes before `main`.
+        .env("LIBSECCOMP_LINK_TYPE", "static")
+        .env("LIBSECCOMP_LIB_PATH", archive.parent().unwrap_or(&archive));
+    Ok(cargo)
+}
+
+/// Judges the output of `readelf --dynamic`.
+fn check_static_pie(dynamic: &str) -> Result<()> {
+    let entries = |tag| dynamic.lines().filter(move |line| line.contains(tag));
+    let needed: Vec<_> = entries("(NEEDED)").filter_map(|line| line.rsplit(' ').next()).collect();
+    ensure!(needed.is_empty(), "it needs the shared libraries {}", needed.join(" "));
+    ensure!(
+        entries("(FLAGS_1)").any(|line| line.contains("PIE")),
+        "it is not position-independent"
+    );
+    Ok(())
+}
+
+/// Replaces by renaming, since the old binary may be running.
+fn publish(binary: &Path, directory: &Path, name: &str) -> Result<()> {
+    fs::create_dir_all(directory)?;
+    let copy = NamedTempFile::new_in(directory)?.into_temp_path();
+    fs::copy(binary, &copy)?;
+    Ok(copy.persist(directory.join(name))?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PIE: &str = " 0x000000006ffffffb (FLAGS_1)   Flags: NOW PIE\n";
+
+    #[test]
+    fn only_a_static_pie_passes() {
+        assert!(check_static_pie(PIE).is_ok());
+        assert!(check_static_pie("There is no dynamic section in this file.\n").is_err());
+
+        let linked =
+            format!(" 0x0000000000000001 (NEEDED)  Shared library: [libseccomp.so.2]\n{PIE}");
+        assert!(check_static_pie(&linked).unwrap_err().to_string().contains("libseccomp.so.2"));
+    }
+}

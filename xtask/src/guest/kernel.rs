@@ -1,0 +1,152 @@
+//! Takes a bootable kernel and its modules out of a Debian package, without installing it.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context as _, Result, bail};
+use tempfile::TempDir;
+
+use super::cache::Cache;
+use super::{Guest, Unavailable};
+use crate::apt;
+use crate::process::Run as _;
+
+/// Names a directory of kernel packages, for systems whose apt does not offer Debian's.
+const PACKAGE_DIRECTORY: &str = "AGENTBOX_KERNEL_DEBS";
+
+const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
+const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+
+pub struct Kernel {
+    /// The uncompressed ELF image, which spares the emulator seconds of decompression.
+    pub image: PathBuf,
+    /// In the order of loading.
+    pub modules: Vec<PathBuf>,
+}
+
+impl Kernel {
+    fn at(directory: &Path, guest: &Guest) -> Self {
+        let module = |name| directory.join(format!("{name}.ko"));
+        let modules = guest.modules.split_whitespace().map(module).collect();
+        Self { image: directory.join("vmlinux"), modules }
+    }
+
+    fn exists(&self) -> bool {
+        self.image.exists() && self.modules.iter().all(|module| module.exists())
+    }
+}
+
+/// Returns the kernel of `guest`, downloading it if the cache lacks any part.
+pub fn obtain(guest: &Guest, cache: &Cache) -> Result<Kernel> {
+    let name = format!("linux-{}", guest.series);
+    let is_usable = |directory: &Path| Kernel::at(directory, guest).exists();
+    let directory = cache.entry(&name, is_usable, |directory| {
+        let package = TempDir::new_in(directory)?;
+        match local_package(guest.series)? {
+            Some(archive) => apt::extract(&archive, package.path())?,
+            None => {
+                // Checked apart, so that a system without the package is not asked to update.
+                resolve(guest.series)?;
+                apt::unpack(|| Ok(vec![resolve(guest.series)?]), package.path())?;
+            }
+        }
+        take(package.path(), &Kernel::at(directory, guest))
+    })?;
+    Ok(Kernel::at(&directory, guest))
+}
+
+fn is_of_series(package: &str, series: &str) -> bool {
+    package.starts_with(&format!("linux-image-{series}."))
+}
+
+fn local_package(series: &str) -> Result<Option<PathBuf>> {
+    let Some(directory) = env::var_os(PACKAGE_DIRECTORY) else {
+        return Ok(None);
+    };
+    let entries = fs::read_dir(&directory)
+        .with_context(|| format!("cannot read {PACKAGE_DIRECTORY}={}", directory.display()))?;
+    let mut entries = entries.flatten();
+    let found = entries.find(|entry| is_of_series(&entry.file_name().to_string_lossy(), series));
+    Ok(found.map(|entry| entry.path()))
+}
+
+/// The package's name changes with each update, and a metapackage points to the current one.
+fn resolve(series: &str) -> Result<String> {
+    for meta in [&format!("linux-image-{series}-amd64"), "linux-image-amd64"] {
+        let mut targets = apt::dependencies(meta)?.into_iter();
+        if let Some(package) = targets.find(|package| is_of_series(package, series)) {
+            return Ok(package);
+        }
+    }
+    bail!(Unavailable(format!(
+        "apt does not offer Debian's Linux {series} here; put Debian 12's \
+         linux-image-{series}.*-amd64 package in a directory and name it in {PACKAGE_DIRECTORY}"
+    )))
+}
+
+/// Writes the files of `kernel` from an unpacked package.
+fn take(package: &Path, kernel: &Kernel) -> Result<()> {
+    let compressed = fs::read(find(package, "vmlinuz-*")?)?;
+    let payload = payload(&compressed).context("the package's kernel is not a bzImage")?;
+    fs::write(&kernel.image, payload)?;
+    decompress(&kernel.image)?;
+
+    for module in &kernel.modules {
+        let name = module.file_name().unwrap_or_default();
+        fs::rename(find(package, &format!("{}*", name.display()))?, module)?;
+        decompress(module)?;
+    }
+    Ok(())
+}
+
+fn find(package: &Path, pattern: &str) -> Result<PathBuf> {
+    let found = Command::new("find").arg(package).args(["-type", "f", "-name", pattern]).read()?;
+    let first = found.lines().next();
+    Ok(first.with_context(|| format!("the kernel package has no {pattern}"))?.into())
+}
+
+/// Decompresses a file in place, if it is compressed.
+fn decompress(path: &Path) -> Result<()> {
+    let program = match fs::read(path)? {
+        bytes if bytes.starts_with(XZ_MAGIC) => "xz",
+        bytes if bytes.starts_with(ZSTD_MAGIC) => "zstd",
+        _ => return Ok(()),
+    };
+    let plain = Command::new(program).arg("-dc").stdin(fs::File::open(path)?).read_bytes()?;
+    Ok(fs::write(path, plain)?)
+}
+
+/// The compressed kernel inside a bzImage, located as the x86 boot protocol describes.
+fn payload(image: &[u8]) -> Option<&[u8]> {
+    const SETUP_SECTORS: usize = 0x1f1;
+    const PAYLOAD_OFFSET: usize = 0x248;
+    const PAYLOAD_LENGTH: usize = 0x24c;
+
+    let field = |at| usize::try_from(u32::from_le_bytes(*image.get(at..)?.first_chunk()?)).ok();
+    let start = (usize::from(*image.get(SETUP_SECTORS)?) + 1) * 512 + field(PAYLOAD_OFFSET)?;
+    // The kernel's build appends the uncompressed size, which decompressors reject.
+    let length = field(PAYLOAD_LENGTH)?.checked_sub(4)?;
+    image.get(start..start + length)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_series_is_not_a_mere_prefix() {
+        assert!(is_of_series("linux-image-6.1.0-59-amd64", "6.1"));
+        assert!(!is_of_series("linux-image-6.12.122+deb12-amd64", "6.1"));
+    }
+
+    #[test]
+    fn the_payload_follows_the_setup_sectors() {
+        let mut image = vec![0; 1024 + 2];
+        (image[0x1f1], image[0x248], image[0x24c]) = (1, 2, 10);
+        image.extend(b"kernelSIZE");
+        assert_eq!(payload(&image), Some(&b"kernel"[..]));
+        assert_eq!(payload(&image[..1030]), None);
+        assert_eq!(payload(b"short"), None);
+    }
+}

@@ -1,0 +1,135 @@
+//! QEMU guests, for the kernels and the cgroup set-ups that this machine may lack.
+
+mod cache;
+mod image;
+mod kernel;
+mod qemu;
+
+use std::path::Path;
+use std::time::Duration;
+use std::{env, fmt};
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::setup::{self, Set};
+use crate::workspace::Workspace;
+use crate::{apt, binaries};
+use cache::Cache;
+
+/// The machines that every test run boots.
+pub static GUESTS: [Guest; 2] = [
+    Guest {
+        series: "6.12",
+        landlock_abi: 6,
+        init: Init::Systemd,
+        modules: "virtio_blk netfs 9pnet 9pnet_virtio 9p overlay \
+                  crc16 crc32c_generic mbcache jbd2 ext4",
+    },
+    Guest {
+        series: "6.1",
+        landlock_abi: 2,
+        init: Init::Plain,
+        modules: "virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci \
+                  virtio_blk netfs fscache 9pnet 9pnet_virtio 9p overlay \
+                  crc16 crc32c_generic mbcache jbd2 ext4",
+    },
+];
+
+/// A kernel of Debian's, and the system to start on it.
+pub struct Guest {
+    series: &'static str,
+    landlock_abi: u8,
+    init: Init,
+    /// The kernel modules to load, each after those that it depends on.
+    modules: &'static str,
+}
+
+#[derive(Clone, Copy)]
+enum Init {
+    /// systemd, with a user manager and a session bus for uid 1000.
+    Systemd,
+    /// BusyBox's init, and a cgroup v2 hierarchy that nobody manages.
+    Plain,
+}
+
+/// What to run in a guest, as root.
+pub struct Job<'a> {
+    /// Host files to put on the guest's `PATH`, each with the name that it gets there.
+    pub programs: &'a [(&'a str, &'a Path)],
+    pub command: &'a [&'a str],
+    /// Counted from the start of the boot.
+    pub time_limit: Duration,
+}
+
+/// The error for a guest that this system cannot provide, as opposed to one that broke.
+#[derive(Debug)]
+pub struct Unavailable(String);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// 6.12 (with systemd) or 6.1 (without)
+    #[arg(value_name = "KERNEL", value_parser = by_series)]
+    guest: &'static Guest,
+    /// Stop the guest after this long
+    #[arg(long, value_name = "SECONDS", default_value_t = 600)]
+    timeout: u64,
+    /// Text for `sh -c`
+    #[arg(last = true, required = true)]
+    shell_text: Vec<String>,
+}
+
+/// Runs shell text in a guest, and returns its exit status.
+pub fn shell(workspace: &Workspace, options: &Options) -> Result<u8> {
+    let job = Job {
+        programs: &[("agentbox", &binaries::build(workspace)?)],
+        command: &["sh", "-c", &options.shell_text.join(" ")],
+        time_limit: Duration::from_secs(options.timeout),
+    };
+    options.guest.run(workspace, &job)
+}
+
+impl Guest {
+    /// Boots, runs `job` with its output on stdout, and returns its exit status.
+    pub fn run(&self, workspace: &Workspace, job: &Job) -> Result<u8> {
+        ensure!(
+            env::consts::ARCH == "x86_64" && apt::is_available(),
+            Unavailable("the guests need an x86-64 host with apt".into())
+        );
+        setup::ensure(&[Set::Guest])?;
+        let cache = Cache::open()?;
+        let kernel = kernel::obtain(self, &cache)?;
+        let scratch = workspace.scratch()?;
+        image::assemble(self, job, &kernel, &cache, scratch.path())
+            .context("cannot assemble the guest")?;
+        qemu::boot(&cache, &kernel, scratch.path(), job.time_limit)
+    }
+}
+
+impl Init {
+    /// The value of `AGENTBOX_TEST_GUEST`.
+    fn name(self) -> &'static str {
+        match self {
+            Self::Systemd => "systemd",
+            Self::Plain => "plain",
+        }
+    }
+}
+
+fn by_series(series: &str) -> Result<&'static Guest, String> {
+    GUESTS.iter().find(|guest| guest.series == series).ok_or_else(|| {
+        let known: Vec<_> = GUESTS.iter().map(|guest| guest.series).collect();
+        format!("the kernels are {}", known.join(" and "))
+    })
+}
+
+impl fmt::Display for Guest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "guest {} ({})", self.series, self.init.name())
+    }
+}
+
+impl fmt::Display for Unavailable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}

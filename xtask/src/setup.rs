@@ -1,0 +1,118 @@
+//! The system packages that each job needs, and the check that they are there.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::apt;
+use crate::process::{Run as _, system_program};
+use Evidence::{File, Library, Program};
+
+/// The packages for one job.
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Set {
+    /// Compiling and linking
+    Build,
+    /// The programs that the tests run inside sandboxes
+    Test,
+    /// Assembling and booting the QEMU guests
+    Guest,
+    /// The benchmark's peers
+    Bench,
+}
+
+/// What shows that a package is not needed. The package database is not asked, so that a program
+/// counts however it was installed, and on any distribution.
+enum Evidence {
+    Program(&'static str),
+    /// A file on the C compiler's library path.
+    Library(&'static str),
+    File(&'static str),
+}
+
+type Need = (&'static str, Evidence);
+
+const BUILD: &[Need] = &[
+    ("gcc", Program("gcc")),
+    ("binutils", Program("readelf")),
+    ("libc6-dev", Library("libc.a")),
+    ("pkg-config", Program("pkg-config")),
+    ("libseccomp-dev", Library("libseccomp.a")),
+];
+
+const TEST: &[Need] = &[
+    ("python3", Program("python3")),
+    ("git", Program("git")),
+    ("nodejs", Program("node")),
+    ("default-jdk-headless", Program("javac")),
+    ("make", Program("make")),
+    ("util-linux", Program("setpriv")),
+    ("busybox-static", Program("busybox")),
+];
+
+/// QEMU and the kernels are absent: `guest` unpacks them into its cache.
+const GUEST: &[Need] = &[
+    ("e2fsprogs", Program("mke2fs")),
+    ("xz-utils", Program("xz")),
+    ("zstd", Program("zstd")),
+    ("systemd", Program("systemd-run")),
+    ("dbus", File("/usr/lib/systemd/system/dbus.socket")),
+    ("dbus-user-session", File("/usr/lib/systemd/user/dbus.socket")),
+    ("libpam-systemd", Library("security/pam_systemd.so")),
+];
+
+const BENCH: &[Need] = &[("bubblewrap", Program("bwrap")), ("git", Program("git"))];
+
+impl Set {
+    fn needs(self) -> &'static [Need] {
+        match self {
+            Self::Build => BUILD,
+            Self::Test => TEST,
+            Self::Guest => GUEST,
+            Self::Bench => BENCH,
+        }
+    }
+}
+
+impl Evidence {
+    fn is_present(&self) -> bool {
+        match self {
+            Program(name) => system_program(name).is_some(),
+            Library(name) => library(name).is_some(),
+            File(path) => Path::new(path).exists(),
+        }
+    }
+}
+
+/// Installs whatever `sets` need and this system lacks.
+pub fn ensure(sets: &[Set]) -> Result<()> {
+    let packages = missing(sets);
+    if packages.is_empty() {
+        return Ok(());
+    }
+    let names = packages.join(" ");
+    ensure!(
+        apt::is_available(),
+        "this system has no apt; install its equivalents of these Debian packages: {names}"
+    );
+    eprintln!("xtask: installing {names}");
+    apt::install(&packages).with_context(|| format!("run `apt-get install {names}` as root"))?;
+    let still = missing(sets).join(" ");
+    ensure!(still.is_empty(), "files are missing from these packages; reinstall them: {still}");
+    Ok(())
+}
+
+/// Where the C compiler finds a library file.
+pub fn library(name: &str) -> Option<PathBuf> {
+    let answer = Command::new("cc").arg(format!("-print-file-name={name}")).read().ok()?;
+    // The compiler repeats a name that it cannot find.
+    Some(PathBuf::from(answer.trim_end())).filter(|path| path.is_absolute())?.canonicalize().ok()
+}
+
+fn missing(sets: &[Set]) -> Vec<&'static str> {
+    let needs = sets.iter().flat_map(|set| set.needs());
+    let absent = needs.filter(|(_, evidence)| !evidence.is_present());
+    Vec::from_iter(absent.map(|(package, _)| *package).collect::<BTreeSet<_>>())
+}

@@ -1,0 +1,117 @@
+//! Runs the tests: all of them on this machine, then the black-box tests in each guest.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, Result, ensure};
+
+use crate::binaries;
+use crate::guest::{self, Guest, Job, Unavailable};
+use crate::setup::{self, Set};
+use crate::workspace::{Workspace, executables};
+
+const GUEST_TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Test on this machine only
+    #[arg(long, conflicts_with = "guest")]
+    host: bool,
+    /// Test in the guests only
+    #[arg(long)]
+    guest: bool,
+    /// Run only the tests whose names contain this
+    filter: Option<String>,
+}
+
+/// Runs every stage even after one has failed, and ends with a line for each.
+pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    setup::ensure(&[Set::Build, Set::Test])?;
+    let agentbox = binaries::build(workspace)?;
+    let blackbox = build_tests(workspace)?;
+    let filter = options.filter.as_deref();
+
+    let mut stages = Vec::new();
+    if !options.guest {
+        stages.push(Stage::run("host".into(), || on_host(workspace, &agentbox, filter)));
+    }
+    if !options.host {
+        for guest in &guest::GUESTS {
+            let test = || in_guest(workspace, guest, &agentbox, &blackbox, filter);
+            stages.push(Stage::run(guest.to_string(), test));
+        }
+    }
+
+    let may_skip = !options.guest && env::var_os("CI").is_none_or(|value| value.is_empty());
+    let mut failures = 0;
+    for Stage { name, result, seconds } in stages {
+        match result {
+            Ok(()) => eprintln!("xtask: {name}: passed in {seconds} s"),
+            Err(error) if may_skip && error.is::<Unavailable>() => {
+                eprintln!("xtask: {name}: SKIPPED: {error:#}");
+            }
+            Err(error) => {
+                failures += 1;
+                eprintln!("xtask: {name}: FAILED after {seconds} s: {error:#}");
+            }
+        }
+    }
+    ensure!(failures == 0, "the tests failed");
+    Ok(())
+}
+
+/// The tests of one machine, and how they went.
+struct Stage {
+    name: String,
+    result: Result<()>,
+    seconds: u64,
+}
+
+impl Stage {
+    fn run(name: String, test: impl FnOnce() -> Result<()>) -> Self {
+        eprintln!("xtask: testing: {name}");
+        let start = Instant::now();
+        let result = test();
+        Self { name, result, seconds: start.elapsed().as_secs() }
+    }
+}
+
+/// Builds all the tests, and returns the black-box one. Selecting that target alone would resolve
+/// features differently, and compile the dependencies a second time.
+fn build_tests(workspace: &Workspace) -> Result<PathBuf> {
+    let built = executables(workspace.cargo().args(["test", "--workspace", "--no-run"]))?;
+    let blackbox = built.into_iter().find(|test| test.name == "blackbox");
+    Ok(blackbox.context("Cargo built no test named `blackbox`")?.path)
+}
+
+fn on_host(workspace: &Workspace, agentbox: &Path, filter: Option<&str>) -> Result<()> {
+    let status = workspace
+        .cargo()
+        .args(["test", "--workspace", "--no-fail-fast", "--"])
+        .args(filter)
+        .env("AGENTBOX_BIN", agentbox)
+        .status()
+        .context("cannot start Cargo")?;
+    ensure!(status.success(), "`cargo test` failed ({status})");
+    Ok(())
+}
+
+fn in_guest(
+    workspace: &Workspace,
+    guest: &Guest,
+    agentbox: &Path,
+    blackbox: &Path,
+    filter: Option<&str>,
+) -> Result<()> {
+    let mut command = vec!["blackbox", "--test-threads=1", "--color=never"];
+    command.extend(filter);
+    let job = Job {
+        programs: &[("agentbox", agentbox), ("blackbox", blackbox)],
+        command: &command,
+        time_limit: GUEST_TIME_LIMIT,
+    };
+    let status = guest.run(workspace, &job)?;
+    ensure!(status == 0, "the black-box tests exited with status {status}");
+    Ok(())
+}
