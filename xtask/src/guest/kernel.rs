@@ -80,8 +80,9 @@ fn resolve(series: &str) -> Result<String> {
         }
     }
     bail!(Unavailable(format!(
-        "apt does not offer Debian's Linux {series} here; put Debian 12's \
-         linux-image-{series}.*-amd64 package in a directory and name it in {PACKAGE_DIRECTORY}"
+        "apt does not offer Debian's Linux {series} here. On Debian 12, enable bookworm-security \
+         and run `apt-get update`; elsewhere, put its linux-image-{series}.*-amd64 package in a \
+         directory and name that in {PACKAGE_DIRECTORY}"
     )))
 }
 
