@@ -1,1 +1,39 @@
-//! Confines each command that an AI agent runs.
+//! Confines each command that an AI agent runs, with no daemon and no privilege.
+//!
+//! A [`Policy`] says what a command may do, a [`Command`] runs under it, and the [`Report`] says
+//! what happened and what really held each limit.
+//!
+//! ```no_run
+//! use agentbox::{Command, Policy};
+//!
+//! fn main() -> Result<(), agentbox::Error> {
+//!     agentbox::init();
+//!     let policy = Policy::from_toml("[limits]\ntimeout = '10s'")?;
+//!     let report = Command::new("sh").args(["-c", "ls | wc -l"]).policy(&policy).output()?;
+//!     println!("{:?}: {}", report.outcome, report.stdout);
+//!     Ok(())
+//! }
+//! ```
+
+// Public for the binary in `src/bin` alone, and no part of the API.
+#[doc(hidden)]
+pub mod cli;
+mod confine;
+mod error;
+mod host;
+mod plan;
+mod policy;
+mod report;
+mod sandbox;
+mod seccomp;
+mod supervise;
+mod sys;
+mod text;
+mod tier;
+
+pub use self::{
+    error::{Error, ErrorKind},
+    policy::Policy,
+    report::{Changes, Denial, DenialKind, Enforced, Outcome, Report},
+    sandbox::{Child, Command, Stdio, init},
+};

@@ -1,0 +1,5 @@
+//! The `agentbox` command.
+
+fn main() -> std::process::ExitCode {
+    agentbox::cli::main()
+}

@@ -1,0 +1,149 @@
+//! `agentbox exec`.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{IsTerminal, Write, stderr, stdin, stdout},
+    path::{Path, PathBuf},
+};
+
+use clap::Args;
+
+use super::{options::Options, print};
+use crate::{
+    error::{Error, Result, Step},
+    host::Host,
+    plan::Plan,
+    policy::{self, values::UserPath},
+    report::{FAILURE_STATUS, Report},
+    seccomp,
+    supervise::{self, Io},
+};
+
+/// The command to run, as words or as shell text.
+#[derive(Args)]
+pub(super) struct CommandLine {
+    /// Run this text with /bin/sh
+    #[arg(
+        short = 'c',
+        value_name = "SHELL TEXT",
+        allow_hyphen_values = true,
+        conflicts_with = "command"
+    )]
+    shell_text: Option<OsString>,
+    /// The program and its arguments
+    #[arg(trailing_var_arg = true, help_heading = "Arguments")]
+    command: Vec<OsString>,
+}
+
+impl CommandLine {
+    pub(super) fn into_args(self) -> Result<Vec<OsString>> {
+        match self.shell_text {
+            Some(text) => Ok(vec!["/bin/sh".into(), "-c".into(), "--".into(), text]),
+            None if self.command.is_empty() => Err(Error::input("there is no command to run")
+                .with_remedy("give one after `--`, or shell text with -c")),
+            None => Ok(self.command),
+        }
+    }
+}
+
+#[derive(Args)]
+#[command(
+    args_override_self = true,
+    override_usage = "agentbox exec [OPTIONS] [--] COMMAND [ARG]...\n       agentbox exec [OPTIONS] -c 'SHELL TEXT'",
+    after_help = "Exit status: the command's own; 124 timed out; 137 out of memory; 125 agentbox failed; \
+                  126 not executable; 127 not found."
+)]
+pub(super) struct Exec {
+    #[command(flatten)]
+    command: CommandLine,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Input and output")]
+struct Output {
+    /// Capture the output, and print one JSON result
+    #[arg(long)]
+    json: bool,
+    /// Write the result, less the output, to a file
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Print the resolved plan as JSON, and run nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Accepted as in Docker: stdin is always passed on
+    #[arg(short, long, hide_short_help = true)]
+    interactive: bool,
+    /// Give the command a terminal [default: when stdin, stdout and stderr are terminals]
+    #[arg(short, long, overrides_with = "no_tty")]
+    tty: bool,
+    /// Give the command pipes, even at a terminal
+    #[arg(long)]
+    no_tty: bool,
+}
+
+impl Output {
+    fn io(&self) -> Io {
+        let at_terminal =
+            || stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal();
+        Io { capture: self.json, terminal: self.tty || !self.no_tty && !self.json && at_terminal() }
+    }
+}
+
+impl Exec {
+    pub(super) fn run(self) -> Result<u8> {
+        let Self { command, options, output } = self;
+        let host = Host::observe();
+        let mut report_file = None;
+        let attempt = || -> Result<Option<Report>> {
+            // Opened first, so that it can be guarded, and can tell of a failure to set up.
+            let report_path = output.report.as_deref().filter(|_| !output.dry_run);
+            report_file = report_path.map(|path| create_report(path, &host)).transpose()?;
+            let mut layers = options.into_layers(&host)?;
+            layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
+            let mut plan = policy::plan(layers, command.into_args()?, &host)?;
+            if output.dry_run {
+                return dry_run(&plan).map(|()| None);
+            }
+            // Said before the command runs, since they explain what it will find.
+            let early = if output.json { Vec::new() } else { std::mem::take(&mut plan.warnings) };
+            print::messages(early.clone());
+            let mut report = supervise::run(&plan, output.io(), None)?;
+            if !output.json {
+                print::explain(&report);
+            }
+            report.warnings.splice(..0, early);
+            Ok(Some(report))
+        };
+        let report = match { attempt }() {
+            Ok(Some(report)) => report,
+            Ok(None) => return Ok(0),
+            Err(error) => {
+                print::messages((!output.json).then(|| error.to_string()));
+                error.into()
+            }
+        };
+        if output.json {
+            print::json(&report)?;
+        }
+        let status = u8::try_from(report.exit_code).unwrap_or(FAILURE_STATUS);
+        if let Some(mut file) = report_file {
+            let without_output = Report { stdout: String::new(), stderr: String::new(), ..report };
+            file.write_all(&print::json_line(&without_output)?).step("write the report")?;
+        }
+        Ok(status)
+    }
+}
+
+fn create_report(path: &Path, host: &Host) -> Result<File> {
+    policy::create_output(path, host).map_err(|error| error.within("--report"))
+}
+
+fn dry_run(plan: &Plan) -> Result<()> {
+    seccomp::for_command(&plan.seccomp, seccomp::Extras::default())?;
+    print::pretty_json(plan)
+}

@@ -1,0 +1,57 @@
+//! The command line: parses, calls down, and prints the answer.
+
+mod exec;
+mod options;
+mod print;
+mod usage;
+
+use std::{env, ffi::OsString, process::ExitCode};
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher};
+
+/// Confines each command that an AI agent runs
+#[derive(Parser)]
+#[command(
+    name = "agentbox",
+    version,
+    max_term_width = 100,
+    after_help = "Example: agentbox exec -- ls -l"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run one command in a sandbox, on the host's own tools
+    Exec(Box<exec::Exec>),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+pub fn main() -> ExitCode {
+    launcher::serve_if_asked();
+    let args: Vec<OsString> = env::args_os().collect();
+    let result = match Cli::try_parse_from(&args) {
+        Ok(cli) => run(cli.command),
+        Err(error) => usage::answer(&error, &args),
+    };
+    ExitCode::from(result.unwrap_or_else(|error| {
+        print::messages([error.to_string()]);
+        FAILURE_STATUS
+    }))
+}
+
+fn run(command: Command) -> Result<u8> {
+    match command {
+        Command::Exec(exec) => exec.run(),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "agentbox", &mut script);
+            print::stdout(&script).map(|()| 0)
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The options that shape a sandbox. They fill the same settings as a policy, and go on top.
+
+use std::{ffi::OsString, path::Path, str::FromStr};
+
+use clap::{
+    ArgAction, Args,
+    builder::{OsStringValueParser, TypedValueParser},
+};
+
+use crate::{
+    error::{Error, Result},
+    host::Host,
+    plan::{Cpus, NetworkLevel, Period, Size, Tier},
+    policy::{
+        Layers, Settings, file,
+        values::{
+            Capability, Count, EnvVar, FromOs, Scratch, Syscall, Ulimit, User, UserPath, Volume,
+            Workspace,
+        },
+    },
+};
+
+fn from_os<T: FromOs + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
+    OsStringValueParser::new().try_map(|text| T::from_os(&text))
+}
+
+#[derive(Args)]
+pub(super) struct Options {
+    /// A built-in policy, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<OsString>,
+    /// The kind of boundary: container
+    #[arg(long)]
+    tier: Option<Tier>,
+    /// Refuse to run unless every layer has its first-choice mechanism
+    #[arg(long)]
+    strict: bool,
+    /// What the command reaches of the network: none
+    #[arg(long, value_name = "LEVEL")]
+    network: Option<NetworkLevel>,
+    #[command(flatten)]
+    files: Files,
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    process: Process,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Files")]
+struct Files {
+    /// How the current directory is shared: ro, rw or none [default: ro]
+    #[arg(long, value_name = "MODE")]
+    workspace: Option<Workspace>,
+    /// Let the command read a host path
+    #[arg(long, value_name = "PATH", value_parser = from_os::<UserPath>())]
+    ro: Vec<UserPath>,
+    /// Let the command read and write a host path
+    #[arg(long, value_name = "PATH", value_parser = from_os::<UserPath>())]
+    rw: Vec<UserPath>,
+    /// Make a host path look empty, whatever grants it
+    #[arg(long, value_name = "PATH", value_parser = from_os::<UserPath>())]
+    hide: Vec<UserPath>,
+    /// Share a host path at another place; writable unless it ends in :ro
+    #[arg(short, long, value_name = "SRC:DST[:ro|rw]", value_parser = from_os::<Volume>())]
+    volume: Vec<Volume>,
+    /// Add scratch space [default: /tmp:size=64m,noexec]
+    #[arg(long, value_name = "DST[:OPTIONS]", value_parser = from_os::<Scratch>())]
+    tmpfs: Vec<Scratch>,
+    /// Accepted as in Docker: the root is always read-only
+    #[arg(long, hide_short_help = true)]
+    read_only: bool,
+    /// Accepted as in Docker: a sandbox never outlives its command
+    #[arg(long, hide_short_help = true)]
+    rm: bool,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits")]
+struct Limits {
+    /// Memory and swap, scratch space included [default: 512m]
+    #[arg(short, long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<Size>,
+    /// CPU cores [default: 1]
+    #[arg(long, value_name = "NUMBER", allow_hyphen_values = true)]
+    cpus: Option<Cpus>,
+    /// Processes and threads [default: 100]
+    #[arg(long, value_name = "NUMBER", allow_hyphen_values = true)]
+    pids_limit: Option<Count>,
+    /// A limit of each process, such as nofile=1024
+    #[arg(long, value_name = "NAME=SOFT[:HARD]")]
+    ulimit: Vec<Ulimit>,
+    /// Wall-clock time until SIGTERM, up to 24h [default: 60s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    timeout: Option<Period>,
+    /// Time from SIGTERM to SIGKILL [default: 5s]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    stop_timeout: Option<Period>,
+    /// How much of each stream --json keeps [default: 1m]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    max_output: Option<Size>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Process")]
+struct Process {
+    /// Set a variable, or pass on yours; otherwise there are only PATH, HOME, LANG and TERM
+    #[arg(short, long, value_name = "NAME[=VALUE]", value_parser = from_os::<EnvVar>())]
+    env: Vec<EnvVar>,
+    /// Read variables from a file, one a line
+    #[arg(long, value_name = "FILE", value_parser = from_os::<UserPath>())]
+    env_file: Vec<UserPath>,
+    /// The directory in which the command starts [default: the workspace]
+    #[arg(short, long, value_name = "DIR", value_parser = from_os::<UserPath>())]
+    workdir: Option<UserPath>,
+    /// The ids inside; the host sees no difference [default: yours, or 1000 for root]
+    #[arg(short, long, value_name = "USER[:GROUP]")]
+    user: Option<User>,
+    /// Keep a capability, over the sandbox's own ids only
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    cap_add: Vec<Capability>,
+    /// Drop a capability that the policy adds, or ALL
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    cap_drop: Vec<Capability>,
+    /// seccomp=FILE replaces the allow-list with a profile in Docker's format
+    #[arg(long, value_name = "OPTION", action = ArgAction::Append)]
+    security_opt: Vec<SecurityOption>,
+    /// Allow one more system call, perhaps only with this first argument
+    #[arg(long, value_name = "NAME[:ARG]", value_delimiter = ',')]
+    allow_syscall: Vec<Syscall>,
+}
+
+#[derive(Clone)]
+enum SecurityOption {
+    Seccomp(UserPath),
+    /// It asks for what is always so.
+    Redundant,
+}
+
+impl FromStr for SecurityOption {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let refuse = |reason: &str, remedy: &str| {
+            Err(Error::input(format!("`{text}` {reason}")).with_remedy(remedy))
+        };
+        match text.split_once(['=', ':']).unwrap_or((text, "")) {
+            ("no-new-privileges", "" | "true") | ("seccomp", "builtin") => Ok(Self::Redundant),
+            ("seccomp", "unconfined") | ("no-new-privileges", _) => refuse(
+                "would undo the sandbox",
+                "allow single calls with --allow-syscall, or give seccomp=FILE",
+            ),
+            ("seccomp", file) => UserPath::from_os(file.as_ref()).map(Self::Seccomp),
+            _ => refuse(
+                "is not a security option of this build",
+                "use seccomp=FILE or no-new-privileges",
+            ),
+        }
+    }
+}
+
+impl Options {
+    /// The chosen policy, with these options on top.
+    pub(super) fn into_layers(self, host: &Host) -> Result<Layers> {
+        let mut layers = Layers::from(file::choose(self.policy.as_deref(), host)?);
+        layers.settings = layers.settings.under(self.into_settings(host));
+        Ok(layers)
+    }
+
+    fn into_settings(self, host: &Host) -> Settings {
+        let Self { files, limits, process, .. } = self;
+        let mut settings = Settings {
+            tier: self.tier,
+            strict: self.strict.then_some(true),
+            ..Settings::default()
+        };
+        settings.network.level = self.network;
+
+        let to = &mut settings.filesystem;
+        (to.workspace, to.read, to.write, to.hide) =
+            (files.workspace, files.ro, files.rw, files.hide);
+        (to.volumes, to.tmpfs) = (files.volume, files.tmpfs);
+
+        let to = &mut settings.limits;
+        (to.memory, to.cpus, to.pids, to.ulimits) =
+            (limits.memory, limits.cpus, limits.pids_limit, limits.ulimit);
+        (to.timeout, to.stop_timeout, to.max_output) =
+            (limits.timeout, limits.stop_timeout, limits.max_output);
+
+        let from_here = |file: &UserPath| {
+            UserPath(file.expand(&host.home, host.cwd.as_deref().unwrap_or(Path::new(""))))
+        };
+        let to = &mut settings.process;
+        (to.env, to.workdir, to.user) = (process.env, process.workdir, process.user);
+        (to.cap_add, to.cap_drop, to.allow_syscalls) =
+            (process.cap_add, process.cap_drop, process.allow_syscall);
+        to.env_files = process.env_file.iter().map(from_here).collect();
+        to.seccomp = process.security_opt.iter().rev().find_map(|option| match option {
+            SecurityOption::Seccomp(file) => Some(from_here(file)),
+            SecurityOption::Redundant => None,
+        });
+        settings
+    }
+}

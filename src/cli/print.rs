@@ -1,0 +1,75 @@
+//! What agentbox itself prints.
+
+use std::io::{self, Write};
+
+use serde::Serialize;
+
+use crate::{
+    error::{Result, Step},
+    report::{Denial, DenialKind, Report},
+    supervise::output::write_briefly,
+    text::inert,
+};
+
+/// More would bury the command's own output. The result has them all.
+const MAX_DENIALS_SHOWN: usize = 10;
+
+pub(super) fn stdout(bytes: &[u8]) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        other => other.step("write to stdout"),
+    }
+}
+
+pub(super) fn json_line(value: &impl Serialize) -> Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(value).step("write JSON")?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub(super) fn json(value: &impl Serialize) -> Result<()> {
+    stdout(&json_line(value)?)
+}
+
+/// For documents that people read too.
+pub(super) fn pretty_json(value: &impl Serialize) -> Result<()> {
+    stdout((serde_json::to_string_pretty(value).step("write JSON")? + "\n").as_bytes())
+}
+
+/// Prints each message as one line on stderr.
+pub(super) fn messages(messages: impl IntoIterator<Item = String>) {
+    let text: String =
+        messages.into_iter().map(|message| format!("agentbox: {}\n", inert(&message))).collect();
+    if !text.is_empty() {
+        // There is nowhere left to say that stderr is broken.
+        let _ = write_briefly(rustix::stdio::stderr(), text.as_bytes());
+    }
+}
+
+/// Says what kept a run from being clean, which for a clean one is nothing.
+pub(super) fn explain(report: &Report) {
+    let denials = report.denials.iter().take(MAX_DENIALS_SHOWN).map(sentence);
+    let more = report.denials.len().saturating_sub(MAX_DENIALS_SHOWN);
+    let rest = (more > 0).then(|| format!("{more} more refusals; --report FILE lists them all"));
+    messages(
+        report.warnings.iter().cloned().chain(denials).chain(rest).chain(report.error.clone()),
+    );
+}
+
+fn sentence(denial: &Denial) -> String {
+    let Denial { target, rule, count, .. } = denial;
+    let what = match (denial.kind, target.as_str()) {
+        (DenialKind::Limit, "timeout") => "timed out".to_owned(),
+        (DenialKind::Limit, "memory") => "out of memory".to_owned(),
+        (DenialKind::Limit, "pids") => "reached the limit on processes".to_owned(),
+        (DenialKind::Limit, _) => format!("{target} is full"),
+        (DenialKind::Syscall, _) => format!("refused the system call {target}"),
+        (DenialKind::File | DenialKind::Network, _) => format!("refused {target}"),
+    };
+    let times = if *count > 1 { format!(" {count} times") } else { String::new() };
+    match &denial.fix {
+        Some(fix) => format!("{what}{times} ({rule}); to allow more: {fix}"),
+        None => format!("{what}{times} ({rule})"),
+    }
+}

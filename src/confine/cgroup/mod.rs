@@ -1,0 +1,191 @@
+//! Limits by cgroup, on whichever hierarchy holds each controller.
+
+mod record;
+mod scope;
+mod v1;
+mod v2;
+
+use std::{
+    io,
+    os::fd::BorrowedFd,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rustix::event::PollFlags;
+
+use self::record::Record;
+pub(crate) use self::record::sweep;
+use super::procfs::Procfs;
+use crate::{
+    error::{Result, Step},
+    plan::Limits,
+};
+
+const MOUNT_POINT: &str = "/sys/fs/cgroup";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Controller {
+    Memory,
+    Cpu,
+    Pids,
+}
+
+impl Controller {
+    pub(crate) const ALL: [Self; 3] = [Self::Memory, Self::Cpu, Self::Pids];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Cpu => "cpu",
+            Self::Pids => "pids",
+        }
+    }
+}
+
+/// What the cgroups counted over a run.
+#[derive(Default)]
+pub(crate) struct Counters {
+    pub peak_memory: Option<u64>,
+    pub cpu_time: Option<Duration>,
+    pub refused_forks: u64,
+}
+
+/// The cgroups of one sandbox. There are none where the caller can write none.
+#[derive(Default)]
+pub(crate) struct Cgroups {
+    v1: v1::Groups,
+    v2: Option<v2::Group>,
+    /// Removes the directories when dropped, so it comes after what holds them open.
+    record: Option<Record>,
+}
+
+/// Where the caller can create cgroups.
+struct Parents {
+    v1: Vec<(Controller, PathBuf)>,
+    v2: Option<v2::Parent>,
+}
+
+impl Parents {
+    fn find(procfs: &Procfs) -> Result<Self> {
+        let membership = match procfs.read("self/cgroup") {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => String::new(),
+            other => other.step("read /proc/self/cgroup")?,
+        };
+        let mut parents = Self { v1: Vec::new(), v2: None };
+        let mut on_v2 = Controller::ALL.to_vec();
+        let entries = membership.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+        for (names, path) in entries.clone() {
+            for controller in Controller::ALL
+                .into_iter()
+                .filter(|c| names.split(',').any(|name| name == c.name()))
+            {
+                on_v2.retain(|&other| other != controller);
+                parents
+                    .v1
+                    .extend(v1::parent(controller, Path::new(path)).map(|dir| (controller, dir)));
+            }
+        }
+        if let Some((_, path)) =
+            entries.clone().find(|(names, _)| names.is_empty() && !on_v2.is_empty())
+        {
+            parents.v2 = v2::Parent::find(Path::new(path), &on_v2);
+        }
+        Ok(parents)
+    }
+
+    fn is_empty(&self) -> bool {
+        self.v1.is_empty() && self.v2.is_none()
+    }
+}
+
+impl Cgroups {
+    /// Creates the cgroups and sets their limits. With `try_harder`, asks systemd for a place.
+    pub(crate) fn create(
+        limits: &Limits,
+        try_harder: bool,
+        procfs: &Procfs,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let mut parents = Parents::find(procfs)?;
+        if parents.is_empty() && try_harder && scope::enter(procfs) {
+            parents = Parents::find(procfs)?;
+        }
+        if parents.is_empty() {
+            return Ok(Self::default());
+        }
+        let mut record = Record::create()?;
+        let name = record.name().to_owned();
+        let v1_dirs: Vec<_> = parents
+            .v1
+            .iter()
+            .map(|(controller, parent)| (*controller, parent.join(&name)))
+            .collect();
+        let v2_dirs = parents.v2.iter().flat_map(|parent| parent.dirs(&name));
+        record.intend(v1_dirs.iter().map(|(_, dir)| dir.clone()).chain(v2_dirs).collect())?;
+
+        // The reaper is in the cgroup too.
+        let limits = Limits { pids: limits.pids + 1, ..*limits };
+        let v1 = v1::Groups::create(&v1_dirs, &limits, warnings)?;
+        let v2 = parents
+            .v2
+            .map(|parent| v2::Group::create(&parent, &name, &limits, warnings))
+            .transpose()?;
+        Ok(Self { v1, v2, record: Some(record) })
+    }
+
+    /// The name of the hierarchy that holds this controller's limit, if one does.
+    pub(crate) fn mechanism(&self, controller: Controller) -> Option<&'static str> {
+        if self.v2.as_ref().is_some_and(|group| group.has(controller)) {
+            Some("cgroup-v2")
+        } else {
+            self.v1.has(controller).then_some("cgroup-v1")
+        }
+    }
+
+    /// The v2 cgroup in which the first process is to be born.
+    pub(crate) fn birthplace(&self) -> Option<BorrowedFd<'_>> {
+        self.v2.as_ref().map(v2::Group::dir)
+    }
+
+    /// Moves the calling process, which has one thread, into the v1 cgroups.
+    pub(crate) fn join(&self) -> Result<()> {
+        self.v1.join().step("join the sandbox's cgroups")
+    }
+
+    /// Becomes ready when [`Self::is_out_of_memory`] may have changed.
+    pub(crate) fn memory_alarm(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let v2 = self.v2.as_ref().and_then(v2::Group::memory_events).map(|fd| (fd, PollFlags::PRI));
+        v2.or_else(|| self.v1.oom_event().map(|fd| (fd, PollFlags::IN)))
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> io::Result<bool> {
+        Ok(self.v1.is_out_of_memory()?
+            || self.v2.as_ref().map_or(Ok(false), v2::Group::is_out_of_memory)?)
+    }
+
+    pub(crate) fn counters(&self) -> io::Result<Counters> {
+        let mut counters = Counters::default();
+        self.v1.count(&mut counters)?;
+        self.v2.iter().try_for_each(|group| group.count(&mut counters))?;
+        Ok(counters)
+    }
+
+    /// Removes the cgroups, which must be empty by now.
+    pub(crate) fn remove(&mut self) -> io::Result<()> {
+        self.record.take().map_or(Ok(()), Record::remove)
+    }
+}
+
+fn is_writable(path: &Path) -> bool {
+    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
+/// For a kernel that does not account swap.
+fn warn_of_unlimited_swap(warnings: &mut Vec<String>) {
+    if rustix::system::sysinfo().totalswap > 0 {
+        warnings.push(
+            "the kernel does not account swap, so --memory limits only what is resident".to_owned(),
+        );
+    }
+}

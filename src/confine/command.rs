@@ -1,0 +1,167 @@
+//! The last steps, which only the command's own process takes: limits, the filter, and `execve`.
+
+use std::{
+    ffi::{CString, OsStr, OsString},
+    io,
+    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    path::Path,
+};
+
+use nix::sys::signal::SigSet;
+use rustix::{
+    process::{self, Pid, setrlimit},
+    thread::{CpuSet, sched_setaffinity},
+};
+
+use crate::{
+    error::{Error, Result, Step},
+    plan::{Process, Rlimit},
+    seccomp::Program,
+    sys::{
+        self,
+        process::{StringArray, execute},
+    },
+};
+
+/// All that those steps need, made beforehand because they must not allocate.
+pub(crate) struct Command {
+    /// Where the program may be, in the order of `PATH`.
+    candidates: Vec<CString>,
+    args: StringArray,
+    env: StringArray,
+    rlimits: Vec<Rlimit>,
+    affinity: Option<CpuSet>,
+    /// The filter that hands refusals to a listener, and the one that answers them itself.
+    notifying_filter: Vec<u8>,
+    plain_filter: Vec<u8>,
+    token: [u64; 2],
+}
+
+pub(crate) enum Spawned {
+    Running {
+        pid: Pid,
+        /// Absent under an outer filter that has one, since the kernel allows no second.
+        listener: Option<OwnedFd>,
+    },
+    NotExecuted {
+        errno: i32,
+        /// With `ENOENT`, this means that its interpreter is what is missing.
+        program_exists: bool,
+    },
+}
+
+enum Failure {
+    Step(&'static str, io::Error),
+    Execute(io::Error),
+}
+
+fn c_string(text: impl AsRef<OsStr>) -> Result<CString> {
+    CString::new(text.as_ref().as_bytes()).map_err(|_| {
+        Error::input("an argument or variable contains a NUL byte").with_remedy("remove it")
+    })
+}
+
+fn candidates(program: &OsStr, env: &[OsString]) -> Result<Vec<CString>> {
+    if program.is_empty() || program.as_bytes().contains(&b'/') {
+        return Ok(vec![c_string(program)?]);
+    }
+    let path =
+        env.iter().find_map(|entry| entry.as_bytes().strip_prefix(b"PATH=")).unwrap_or_default();
+    std::env::split_paths(OsStr::from_bytes(path)).map(|dir| c_string(dir.join(program))).collect()
+}
+
+impl Command {
+    pub(crate) fn new(
+        process: &Process,
+        rlimits: Vec<Rlimit>,
+        affinity: Option<CpuSet>,
+        mut filter: Program,
+        token: [u64; 2],
+    ) -> Result<Self> {
+        let program =
+            process.args.first().ok_or_else(|| Error::input("there is no command to run"))?;
+        let plain_filter = filter.to_bytes();
+        filter.notify_refusals();
+        Ok(Self {
+            candidates: candidates(program, &process.env)?,
+            args: process.args.iter().map(c_string).collect::<Result<_>>()?,
+            env: process.env.iter().map(c_string).collect::<Result<_>>()?,
+            rlimits,
+            affinity,
+            notifying_filter: filter.to_bytes(),
+            plain_filter,
+            token,
+        })
+    }
+
+    /// Starts the command in a process group of its own, in the foreground of a terminal on stdin.
+    ///
+    /// Until it executes, the child shares our memory and descriptors. So it can hand back the
+    /// listener or a failure without a system call, which its filter might refuse.
+    pub(crate) fn spawn(&self, has_terminal: bool) -> Result<Spawned> {
+        let mut listener = None;
+        let mut failure = None;
+        let pid = sys::process::vfork(0, &mut || {
+            failure = Some(match self.confine(has_terminal, &mut listener) {
+                Ok(()) => Failure::Execute(self.execute()),
+                Err(failure) => failure,
+            });
+            sys::process::exit_with_token(1, self.token)
+        })
+        .step("start the command's process")?;
+        match failure {
+            None => Ok(Spawned::Running { pid, listener }),
+            Some(Failure::Step(step, cause)) => Err(cause).step(step),
+            Some(Failure::Execute(cause)) => Ok(Spawned::NotExecuted {
+                errno: cause.raw_os_error().unwrap_or(libc::ENOEXEC),
+                program_exists: self
+                    .candidates
+                    .iter()
+                    .any(|path| Path::new(OsStr::from_bytes(path.as_bytes())).exists()),
+            }),
+        }
+    }
+
+    fn confine(&self, has_terminal: bool, listener: &mut Option<OwnedFd>) -> Result<(), Failure> {
+        fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Failure {
+            move |cause| Failure::Step(step, cause.into())
+        }
+
+        process::setpgid(None, None).map_err(failed("start a process group"))?;
+        if has_terminal {
+            // SIGTTOU is still blocked, as this call needs.
+            rustix::termios::tcsetpgrp(rustix::stdio::stdin(), process::getpid())
+                .map_err(failed("take the terminal"))?;
+        }
+        if let Some(cores) = &self.affinity {
+            sched_setaffinity(None, cores).map_err(failed("bind the command to its cores"))?;
+        }
+        for &Rlimit { resource, soft, hard } in &self.rlimits {
+            let limit = process::Rlimit { current: Some(soft), maximum: Some(hard) };
+            setrlimit(resource.kernel_name(), limit).map_err(failed("set a resource limit"))?;
+        }
+        SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        match sys::security::load_filter_with_listener(&self.notifying_filter) {
+            // Under `--ulimit nofile`, there may be no room for its descriptor either.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EMFILE)) => {
+                sys::security::load_filter(&self.plain_filter)
+            }
+            loaded => loaded.map(|fd| *listener = Some(fd)),
+        }
+        .map_err(failed("load the system call filter"))
+    }
+
+    /// Searches as a shell does: a file that cannot be executed counts only if none can.
+    fn execute(&self) -> io::Error {
+        let mut most_telling = io::Error::from_raw_os_error(libc::ENOENT);
+        for path in &self.candidates {
+            let error = execute(path, &self.args, &self.env, self.token);
+            match error.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR) => {}
+                Some(libc::EACCES) => most_telling = error,
+                _ => return error,
+            }
+        }
+        most_telling
+    }
+}

@@ -1,0 +1,372 @@
+//! Builds the sandbox's root from a plan's mounts, and moves into it.
+//!
+//! Every path is resolved once, inside the new root, and used by descriptor from then on. Nothing
+//! is created but on the sandbox's own file systems.
+
+use std::{
+    ffi::OsStr,
+    fs::File,
+    io::{self, Write},
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use rustix::{
+    fs::{self, FileType, Mode, OFlags, ResolveFlags},
+    io::Errno,
+    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+    process::{fchdir, pivot_root, umask},
+};
+
+use super::{
+    landlock::{Grant, Rules},
+    mount::{self, INERT, NO_EXEC, NO_SUID, READ_ONLY},
+};
+use crate::{
+    error::{Error, Result, Step},
+    plan::{Access, Bind, Mount, MountKind, Tmpfs},
+    sys::{
+        self,
+        fs::{Depth, open_exact, restrict_mount},
+    },
+};
+
+/// Parts of `/proc` that act on the whole kernel.
+const PROC_READ_ONLY: [&str; 5] = ["bus", "fs", "irq", "sys", "sysrq-trigger"];
+
+/// Parts of `/proc` that tell of the host.
+const PROC_MASKED: [&str; 10] = [
+    "acpi",
+    "asound",
+    "interrupts",
+    "kcore",
+    "keys",
+    "latency_stats",
+    "sched_debug",
+    "scsi",
+    "timer_list",
+    "timer_stats",
+];
+
+/// What the supervisor needs of the finished root.
+pub(crate) struct Rootfs {
+    pub proc: OwnedFd,
+    /// Each writable tmpfs, with its index among the plan's mounts.
+    pub scratch: Vec<(usize, OwnedFd)>,
+}
+
+/// `trees` holds the sources that the parent has opened, by index.
+pub(crate) fn enter(
+    mounts: &[Mount],
+    trees: Vec<Option<OwnedFd>>,
+    rules: &mut Rules,
+) -> Result<Rootfs> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .step("keep the sandbox's mounts from the host")?;
+    let callers_umask = umask(Mode::empty());
+    let mut builder = Builder::new(rules)?;
+    let mut trees = trees.into_iter();
+    for (index, mount) in mounts.iter().enumerate() {
+        builder.add(index, mount, trees.next().flatten())?;
+    }
+    umask(callers_umask);
+    builder.pivot()
+}
+
+struct Builder<'a> {
+    root: OwnedFd,
+    /// What hidden files are covered with.
+    empty: OwnedFd,
+    rules: &'a mut Rules,
+    /// The file systems that we made, on which alone mount points may be created.
+    own_devices: Vec<u64>,
+    /// Mounts that become read-only once all that lies beneath them is in place.
+    to_seal: Vec<OwnedFd>,
+    proc: Option<OwnedFd>,
+    scratch: Vec<(usize, OwnedFd)>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(rules: &'a mut Rules) -> Result<Self> {
+        let make = || -> io::Result<_> {
+            let root = mount::create("tmpfs", &[("mode", "755")], INERT)?;
+            // Absolute paths go on leading into the old root, beneath this mount, until the pivot.
+            mount::attach(&root, open_exact("/".as_ref())?)?;
+            // The procfs will cover it. It needs a name, because an unlinked file cannot be bound.
+            fs::mkdirat(&root, "proc", Mode::from(0o555))?;
+            let empty = fs::openat(
+                &root,
+                "proc/empty",
+                OFlags::CREATE | OFlags::CLOEXEC,
+                Mode::from(0o444),
+            )?;
+            Ok((fs::fstat(&root)?.st_dev, root, empty))
+        };
+        let (device, root, empty) = make().step("create the sandbox's root")?;
+        rules.allow(root.as_fd(), Grant::Read)?;
+        Ok(Self {
+            root,
+            empty,
+            rules,
+            own_devices: vec![device],
+            to_seal: Vec::new(),
+            proc: None,
+            scratch: Vec::new(),
+        })
+    }
+
+    fn add(&mut self, index: usize, mount: &Mount, tree: Option<OwnedFd>) -> Result<()> {
+        let target = mount.target.as_path();
+        let shown = target.display();
+        match &mount.kind {
+            MountKind::Bind(bind) => self.bind(target, bind, tree),
+            MountKind::Tmpfs(tmpfs) => self.tmpfs(index, target, tmpfs),
+            MountKind::Device { major, minor } => self.device(target, fs::makedev(*major, *minor)),
+            MountKind::Proc => self.proc(target),
+            MountKind::Devpts => {
+                let options = [("ptmxmode", "666"), ("mode", "620"), ("max", "256")];
+                let devpts =
+                    mount::create("devpts", &options, NO_SUID | NO_EXEC).step("create /dev/pts")?;
+                self.attach(&devpts, target)?;
+                self.rules.allow(devpts.as_fd(), Grant::Device)
+            }
+            MountKind::Directory => {
+                self.open_or_create(target, true).map(drop).step(format_args!("create {shown}"))
+            }
+            MountKind::File { content } => {
+                self.file(target, content).step(format_args!("write {shown}"))
+            }
+            MountKind::Symlink { to } => {
+                self.symlink(target, to).step(format_args!("link {shown}"))
+            }
+            MountKind::Mask => self.mask(target).step(format_args!("hide {shown}")),
+        }
+    }
+
+    fn bind(&mut self, target: &Path, bind: &Bind, tree: Option<OwnedFd>) -> Result<()> {
+        let source = bind.source.display();
+        let mut tree = tree.map_or_else(|| mount::clone_source(bind), Ok)?;
+        mount::restrict(tree.as_fd(), bind.access, None).step(format_args!("restrict {source}"))?;
+        self.attach(&tree, target)?;
+        if !bind.pins.is_empty() {
+            tree = pin_beneath(&tree, &bind.pins)
+                .step(format_args!("protect the paths in {source}"))?;
+        }
+        if bind.is_writable() {
+            self.rules.allow(tree.as_fd(), Grant::Write)?;
+        }
+        Ok(())
+    }
+
+    fn tmpfs(&mut self, index: usize, target: &Path, tmpfs: &Tmpfs) -> Result<()> {
+        let options =
+            [("size", tmpfs.size.bytes().to_string()), ("mode", format!("{:o}", tmpfs.mode))];
+        let options = options.each_ref().map(|(key, value)| (*key, value.as_str()));
+        let attributes = if tmpfs.exec { INERT } else { INERT | NO_EXEC };
+        let mount = self
+            .own_tmpfs(&options, attributes)
+            .step(format_args!("create {}", target.display()))?;
+        self.attach(&mount, target)?;
+        if tmpfs.access == Access::ReadOnly {
+            self.to_seal.push(mount);
+        } else {
+            self.rules.allow(mount.as_fd(), Grant::Write)?;
+            self.scratch.push((index, mount));
+        }
+        Ok(())
+    }
+
+    fn own_tmpfs(
+        &mut self,
+        options: &[(&str, &str)],
+        attributes: rustix::mount::MountAttrFlags,
+    ) -> io::Result<OwnedFd> {
+        let mount = mount::create("tmpfs", options, attributes)?;
+        self.own_devices.push(fs::fstat(&mount)?.st_dev);
+        Ok(mount)
+    }
+
+    fn device(&mut self, path: &Path, numbers: u64) -> Result<()> {
+        let clone = || -> io::Result<_> {
+            let node = open_exact(path)?;
+            let stat = fs::fstat(&node)?;
+            if FileType::from_raw_mode(stat.st_mode) != FileType::CharacterDevice
+                || stat.st_rdev != numbers
+            {
+                return Err(io::Error::other("it is not the device that it should be"));
+            }
+            let tree = mount::clone_tree(node)?;
+            // A device can be written on a read-only mount. Its mode and owner cannot.
+            restrict_mount(tree.as_fd(), NO_SUID | NO_EXEC | READ_ONLY, Depth::Top, None)?;
+            Ok(tree)
+        };
+        let tree = clone()
+            .step(format_args!("share {}", path.display()))
+            .map_err(|error| error.with_remedy("restore the host's device node"))?;
+        self.attach(&tree, path)?;
+        self.rules.allow(tree.as_fd(), Grant::Device)
+    }
+
+    fn proc(&mut self, target: &Path) -> Result<()> {
+        let proc = mount::create("proc", &[], INERT | NO_EXEC).step("mount a private /proc").map_err(|error| {
+            error.with_remedy("the kernel refuses where parts of the caller's /proc are masked, as they are in Docker")
+        })?;
+        self.attach(&proc, target)?;
+        // The filter refuses nested namespaces already. This holds should it ever miss a way.
+        sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
+            .step("forbid nested user namespaces")?;
+        for name in PROC_READ_ONLY.into_iter().chain(PROC_MASKED) {
+            match sys::fs::open_beneath(&proc, name, OFlags::PATH) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+                Ok(place) if PROC_MASKED.contains(&name) => mount::cover(place, &self.empty),
+                place => place.and_then(mount::seal_in_place),
+            }
+            .step(format_args!("protect /proc/{name}"))?;
+        }
+        self.rules.allow(proc.as_fd(), Grant::Device)?;
+        self.proc = Some(proc);
+        Ok(())
+    }
+
+    fn file(&self, target: &Path, content: &str) -> io::Result<()> {
+        let (dir, name) = self.own_parent(target)?;
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        File::from(fs::openat(dir, name, flags, Mode::from(0o644))?).write_all(content.as_bytes())
+    }
+
+    fn symlink(&self, target: &Path, to: &Path) -> io::Result<()> {
+        match self.own_parent(target).and_then(|(dir, name)| Ok(fs::symlinkat(to, dir, name)?)) {
+            // In a host directory, the host's own link is there.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::AlreadyExists | io::ErrorKind::ReadOnlyFilesystem
+                ) =>
+            {
+                Ok(())
+            }
+            other => other,
+        }
+    }
+
+    fn mask(&mut self, target: &Path) -> io::Result<()> {
+        let place = self.open(target, ResolveFlags::NO_SYMLINKS)?;
+        if !mount::is_directory(&place)? {
+            return mount::cover(place, &self.empty);
+        }
+        // Sealed later, because a grant may name one file in a secret directory.
+        let cover = self.own_tmpfs(&[("mode", "755")], INERT | NO_EXEC)?;
+        mount::attach(&cover, place)?;
+        self.to_seal.push(cover);
+        Ok(())
+    }
+
+    fn attach(&self, tree: &OwnedFd, target: &Path) -> Result<()> {
+        let attach =
+            || mount::attach(tree, self.open_or_create(target, mount::is_directory(tree)?)?);
+        attach().step(format_args!("mount {}", target.display())).map_err(|error| {
+            match error.raw_os_error() {
+                Some(libc::EROFS) => Error::input(format!(
+                    "{} does not exist, and lies in a directory of the host",
+                    target.display()
+                ))
+                .with_remedy("create it there first, or choose another destination"),
+                Some(libc::EINVAL | libc::ENOTDIR) => error.with_remedy(
+                    "a directory can only be mounted on a directory, and a file on a file",
+                ),
+                _ => error,
+            }
+        })
+    }
+
+    fn open(&self, path: &Path, resolve: ResolveFlags) -> rustix::io::Result<OwnedFd> {
+        let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
+        let open = || {
+            fs::openat2(&self.root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
+        };
+        // A rename or mount anywhere on the host makes the kernel doubt a `..` in a link.
+        std::iter::repeat_with(open)
+            .take(100)
+            .find(|result| !matches!(result, Err(Errno::AGAIN)))
+            .unwrap_or(Err(Errno::AGAIN))
+    }
+
+    fn open_or_create(&self, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
+        match self.open(path, ResolveFlags::empty()) {
+            Err(Errno::NOENT) => {}
+            existing => return Ok(existing?),
+        }
+        let (dir, name) = self.own_parent(path)?;
+        if is_directory {
+            fs::mkdirat(&dir, name, Mode::from(0o755))?;
+        } else {
+            fs::mknodat(&dir, name, FileType::RegularFile, Mode::from(0o644), 0)?;
+        }
+        Ok(fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+    }
+
+    /// The directory that holds `path`, made if need be. `EROFS` if it is the host's.
+    fn own_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+        let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+        let dir = self.open_or_create(parent, true)?;
+        if !self.own_devices.contains(&fs::fstat(&dir)?.st_dev) {
+            return Err(Errno::ROFS.into());
+        }
+        Ok((dir, name))
+    }
+
+    fn pivot(self) -> Result<Rootfs> {
+        for mount in self.to_seal.iter().chain([&self.root]) {
+            restrict_mount(mount.as_fd(), READ_ONLY, Depth::Top, None)
+                .step("make the root read-only")?;
+        }
+        // With both arguments the same, the old root ends up on top of the new, and needs no directory.
+        fchdir(&self.root).and_then(|()| pivot_root(".", ".")).step("pivot into the sandbox's root").map_err(|error| {
+            error.with_remedy("the caller's root must be a mount of its own, which an initramfs or a chroot is not")
+        })?;
+        unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
+        // A link among the destinations could have put something else on top of our root, which
+        // the call above would then have detached instead.
+        let top = fs::stat("/..").step("inspect the sandbox's root")?;
+        if top.st_dev != self.own_devices[0] {
+            return Err(Error::input("a destination leads to the sandbox's root")
+                .with_remedy("choose one that is not a link"));
+        }
+        let proc = self.proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
+        Ok(Rootfs { proc, scratch: self.scratch })
+    }
+}
+
+/// Keeps `pins` from being renamed or removed, and returns the mount that the command will see.
+///
+/// The kernel refuses to rename what is a mount point anywhere in the namespace. The pins go on a
+/// copy of the tree that a second copy then covers, so the command crosses no mount at them, and
+/// can still move files in and out.
+fn pin_beneath(tree: &OwnedFd, pins: &[impl AsRef<Path>]) -> io::Result<OwnedFd> {
+    let visible = mount::clone_tree(tree)?;
+    for pin in pins {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let place = fs::openat2(
+            tree,
+            pin.as_ref(),
+            flags,
+            Mode::empty(),
+            ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS,
+        )?;
+        mount::attach(mount::clone_tree(&place)?, place)?;
+    }
+    mount::attach(&visible, tree)?;
+    Ok(visible)
+}
+
+/// Changes to `dir`, which no descriptor's link may lead out of the root.
+pub(crate) fn change_directory(dir: &Path) -> Result<()> {
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fs::openat2(fs::CWD, dir, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+        .and_then(fchdir)
+        .and_then(|()| rustix::process::getcwd(Vec::new()))
+        // The kernel's answer for a directory outside the root starts with "(unreachable)".
+        .and_then(|cwd| if cwd.as_bytes().starts_with(b"/") { Ok(()) } else { Err(Errno::XDEV) })
+        .step(format_args!("start in {}", dir.display()))
+        .map_err(|error| error.with_remedy("give -w a directory that exists inside the sandbox"))
+}

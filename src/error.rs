@@ -1,0 +1,128 @@
+//! The one error type: what failed, why, and what to do about it.
+
+use std::{fmt, io};
+
+use serde::{Deserialize, Serialize};
+
+use crate::text;
+
+pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What an [`Error`] means for the command.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// An option, policy, path or profile is wrong. The command did not start.
+    InvalidInput,
+    /// The host could not provide a layer of the sandbox. The command did not start.
+    Setup,
+    /// The sandbox's own machinery failed. The command may have run.
+    Runtime,
+}
+
+/// Why a sandbox could not be started or supervised.
+///
+/// It displays as one line: the step that failed, its cause and, where there is one, the remedy.
+///
+/// ```
+/// let error = agentbox::Policy::from_toml("[limits]\nmemory = 'lots'").unwrap_err();
+/// assert_eq!(error.kind(), agentbox::ErrorKind::InvalidInput);
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Error {
+    kind: ErrorKind,
+    message: String,
+    errno: Option<i32>,
+    remedy: Option<String>,
+}
+
+impl Error {
+    fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self { kind, message: message.into(), errno: None, remedy: None }
+    }
+
+    pub(crate) fn input(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidInput, message)
+    }
+
+    pub(crate) fn setup(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Setup, message)
+    }
+
+    pub(crate) fn runtime(message: impl Into<String>) -> Self {
+        Self::new(ErrorKind::Runtime, message)
+    }
+
+    pub(crate) fn caused_by(mut self, cause: impl Into<io::Error>) -> Self {
+        let cause = cause.into();
+        self.errno = cause.raw_os_error();
+        self.message = format!("{}: {}", self.message, describe(&cause));
+        self
+    }
+
+    pub(crate) fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
+        self.remedy = Some(remedy.into());
+        self
+    }
+
+    pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
+        self.kind = kind;
+        self
+    }
+
+    /// Names the option or file in which the error lies.
+    pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    /// What the error means for the command.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// The `errno` of the system call that failed, if one did.
+    pub fn raw_os_error(&self) -> Option<i32> {
+        self.errno
+    }
+
+    /// What the user can do about it, if anything is known.
+    pub fn remedy(&self) -> Option<&str> {
+        self.remedy.as_deref()
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Messages quote paths and values that a sandbox may have chosen.
+        f.write_str(&text::inert(&self.message))?;
+        match &self.remedy {
+            Some(remedy) => write!(f, "; {}", text::inert(remedy)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// An I/O error as the middle of a sentence: lower case, and without its number.
+pub(crate) fn describe(error: &io::Error) -> String {
+    let full = error.to_string();
+    let mut words = full.split(" (os error").next().unwrap_or_default().to_owned();
+    if let (Some(_), Some(first)) = (error.raw_os_error(), words.get_mut(..1)) {
+        first.make_ascii_lowercase();
+    }
+    words
+}
+
+/// Turns the failure of a system call into a set-up error that names the step.
+pub(crate) trait Step<T> {
+    /// `step` completes the sentence "cannot …". It is formatted only on failure.
+    fn step(self, step: impl fmt::Display) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Step<T> for Result<T, E> {
+    fn step(self, step: impl fmt::Display) -> Result<T> {
+        self.map_err(|cause| Error::setup(format!("cannot {step}")).caused_by(cause))
+    }
+}

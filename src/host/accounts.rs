@@ -1,0 +1,48 @@
+//! The host's users and groups, from its files: a static binary cannot load NSS modules.
+
+use std::{fs, path::PathBuf};
+
+use crate::plan::Ids;
+
+pub(crate) struct Account {
+    pub name: String,
+    pub ids: Ids,
+    pub home: PathBuf,
+}
+
+/// The text of `/etc/passwd`.
+pub(crate) struct Accounts(String);
+
+impl Accounts {
+    pub(super) fn read() -> Self {
+        Self(read_lossy("/etc/passwd"))
+    }
+
+    fn find(&self, field: usize, value: &str) -> Option<Account> {
+        let line = self.0.lines().find(|line| line.split(':').nth(field) == Some(value))?;
+        let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else {
+            return None;
+        };
+        let ids = Ids { uid: uid.parse().ok()?, gid: gid.parse().ok()? };
+        Some(Account { name: name.to_owned(), ids, home: home.into() })
+    }
+
+    pub(crate) fn by_name(&self, name: &str) -> Option<Account> {
+        self.find(0, name)
+    }
+
+    pub(crate) fn by_uid(&self, uid: u32) -> Option<Account> {
+        self.find(2, &uid.to_string())
+    }
+}
+
+pub(crate) fn group_id(name: &str) -> Option<u32> {
+    let groups = read_lossy("/etc/group");
+    let line = groups.lines().find(|line| line.split(':').next() == Some(name))?;
+    line.split(':').nth(2)?.parse().ok()
+}
+
+/// A host without the file simply has no names.
+fn read_lossy(path: &str) -> String {
+    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+}

@@ -1,0 +1,68 @@
+//! Where agentbox keeps its own files.
+
+use std::{
+    env,
+    fs::{self, DirBuilder},
+    io,
+    os::unix::fs::{DirBuilderExt, MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::Host;
+
+const NAME: &str = "agentbox";
+
+/// The XDG specification says to ignore a relative path.
+pub(crate) fn from_env(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).map(PathBuf::from).filter(|path| path.is_absolute())
+}
+
+pub(crate) fn xdg(host: &Host, variable: &str, default: &str) -> PathBuf {
+    from_env(variable).unwrap_or_else(|| host.real_home.join(default))
+}
+
+pub(crate) fn config(host: &Host) -> PathBuf {
+    xdg(host, "XDG_CONFIG_HOME", ".config").join(NAME)
+}
+
+/// For what need not outlive a reboot.
+pub(crate) fn runtime() -> PathBuf {
+    let uid = rustix::process::geteuid().as_raw();
+    // `su` and `sudo -E` leave the variable pointing at another user's directory.
+    let own = |dir: &PathBuf| fs::metadata(dir).is_ok_and(|meta| meta.uid() == uid);
+    let writable = |dir: &PathBuf| rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok();
+    match from_env("XDG_RUNTIME_DIR")
+        .filter(own)
+        .or((uid == 0).then(|| "/run".into()).filter(writable))
+    {
+        Some(dir) => dir.join(NAME),
+        None => format!("/tmp/{NAME}-{uid}").into(),
+    }
+}
+
+/// Every directory of agentbox's own, which no sandbox may see.
+pub(crate) fn all(host: &Host) -> [PathBuf; 5] {
+    [
+        config(host),
+        runtime(),
+        xdg(host, "XDG_STATE_HOME", ".local/state").join(NAME),
+        xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME),
+        xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME),
+    ]
+}
+
+pub(crate) fn create_private(dir: &Path) -> io::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(dir)
+}
+
+/// Fails unless `dir` is a directory that only the caller can write, as one in `/tmp` may not be.
+pub(crate) fn check_private(dir: &Path) -> io::Result<()> {
+    let meta = fs::symlink_metadata(dir)?;
+    if !meta.is_dir()
+        || meta.uid() != rustix::process::geteuid().as_raw()
+        || meta.mode() & 0o022 != 0
+    {
+        return Err(io::Error::other("it is not a private directory of this user"));
+    }
+    Ok(())
+}

@@ -1,0 +1,80 @@
+//! Facts about the host and the caller, from which a policy becomes a plan.
+
+pub(crate) mod accounts;
+pub(crate) mod dirs;
+pub(crate) mod paths;
+pub(crate) mod secrets;
+pub(crate) mod system;
+
+use std::{
+    env,
+    path::{Path, PathBuf},
+};
+
+use self::accounts::Accounts;
+use crate::plan::Ids;
+
+/// The home of a caller who has none, or whose home is `/`.
+const FALLBACK_HOME: &str = "/home/sandbox";
+
+/// Who calls, and from where.
+pub(crate) struct Host {
+    pub caller: Ids,
+    pub accounts: Accounts,
+    /// `$HOME`, as the caller spells it.
+    pub home: PathBuf,
+    /// The same directory, free of symbolic links.
+    pub real_home: PathBuf,
+    /// Absent if the directory has been removed.
+    pub cwd: Option<PathBuf>,
+}
+
+impl Host {
+    pub(crate) fn observe() -> Self {
+        let caller = Ids {
+            uid: rustix::process::geteuid().as_raw(),
+            gid: rustix::process::getegid().as_raw(),
+        };
+        let accounts = Accounts::read();
+        let usable = |path: &PathBuf| path.is_absolute() && path.parent().is_some();
+        let home = env::var_os("HOME")
+            .map(|home| paths::normalise(Path::new(&home)))
+            .filter(usable)
+            .or_else(|| accounts.by_uid(caller.uid).map(|account| account.home).filter(usable))
+            .unwrap_or_else(|| FALLBACK_HOME.into());
+        let real_home = home.canonicalize().ok().filter(usable).unwrap_or_else(|| home.clone());
+        Self { caller, accounts, home, real_home, cwd: env::current_dir().ok() }
+    }
+
+    pub(crate) fn is_root(&self) -> bool {
+        self.caller.uid == 0
+    }
+
+    /// The home directories whose secrets matter: `$HOME`, the account's own, and the one that
+    /// holds the current directory, which is another user's when root calls through `sudo`.
+    pub(crate) fn homes(&self) -> Vec<PathBuf> {
+        let own = self.accounts.by_uid(self.caller.uid).map(|account| account.home);
+        let around_cwd =
+            self.cwd.iter().flat_map(|cwd| cwd.ancestors()).find(|dir| is_under_slash_home(dir));
+        let mut homes = vec![self.real_home.clone()];
+        for home in own.into_iter().chain(around_cwd.map(Path::to_owned)) {
+            if home.parent().is_some() && !homes.contains(&home) {
+                homes.extend(home.canonicalize());
+            }
+        }
+        homes
+    }
+}
+
+fn is_under_slash_home(dir: &Path) -> bool {
+    dir.parent() == Some(Path::new("/home"))
+}
+
+/// The running kernel's major and minor version.
+pub(crate) fn kernel_version() -> (u32, u32) {
+    let uname = rustix::system::uname();
+    let release = uname.release().to_string_lossy();
+    let mut numbers =
+        release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}

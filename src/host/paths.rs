@@ -1,0 +1,124 @@
+//! Resolves host paths, and remembers the symbolic links on the way.
+
+use std::{
+    ffi::OsString,
+    fs, io,
+    path::{Component, Path, PathBuf},
+};
+
+use rustix::{
+    fs::{FileType, Stat},
+    io::Errno,
+};
+
+/// The kernel's own limit.
+const MAX_LINKS: usize = 40;
+
+pub(crate) struct Resolved {
+    /// Absolute, and free of links.
+    pub path: PathBuf,
+    pub stat: Stat,
+    /// Where each link that was followed lies.
+    pub links: Vec<PathBuf>,
+}
+
+impl Resolved {
+    pub(crate) fn file_type(&self) -> FileType {
+        FileType::from_raw_mode(self.stat.st_mode)
+    }
+}
+
+/// Resolves an absolute path that exists.
+pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
+    let mut links = Vec::new();
+    let (path, stat) = walk(path, &mut links)?;
+    Ok(Resolved { path, stat, links })
+}
+
+/// The links that `path` leads through, also if it leads nowhere.
+pub(crate) fn links_on(path: &Path) -> Vec<PathBuf> {
+    let mut links = Vec::new();
+    // Failing to reach the end is an answer here.
+    let _ = walk(path, &mut links);
+    links
+}
+
+fn walk(path: &Path, links: &mut Vec<PathBuf>) -> io::Result<(PathBuf, Stat)> {
+    let reversed = |path: &Path| -> Vec<OsString> { path.iter().rev().map(Into::into).collect() };
+    let mut pending = reversed(path);
+    let mut reached = PathBuf::from("/");
+    let mut last_stat = None;
+    while let Some(part) = pending.pop() {
+        last_stat = None;
+        if part == ".." {
+            reached.pop();
+        } else if part == "/" {
+            reached = part.into();
+        } else if part != "." {
+            reached.push(part);
+            let stat = rustix::fs::lstat(&reached)?;
+            if FileType::from_raw_mode(stat.st_mode) != FileType::Symlink {
+                last_stat = Some(stat);
+                continue;
+            }
+            if links.len() == MAX_LINKS {
+                return Err(Errno::LOOP.into());
+            }
+            pending.extend(reversed(&fs::read_link(&reached)?));
+            links.push(reached.clone());
+            reached.pop();
+        }
+    }
+    let stat = last_stat.map_or_else(|| rustix::fs::lstat(&reached), Ok)?;
+    Ok((reached, stat))
+}
+
+/// Removes `.` and `..` without looking at the file system.
+pub(crate) fn normalise(path: &Path) -> PathBuf {
+    let mut normal = PathBuf::new();
+    for component in path.components() {
+        match component {
+            Component::CurDir => {}
+            Component::ParentDir => drop(normal.pop()),
+            other => normal.push(other),
+        }
+    }
+    normal
+}
+
+/// `path`, which lies at or beneath `from`, as it would lie beneath `to`.
+pub(crate) fn rebase(path: &Path, from: &Path, to: &Path) -> PathBuf {
+    to.components().chain(path.components().skip(from.components().count())).collect()
+}
+
+pub(crate) fn is_under_any(path: &Path, dirs: &[&str]) -> bool {
+    dirs.iter().any(|dir| path.starts_with(dir))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn resolving_agrees_with_the_kernel_and_lists_links() {
+        let dir = tempfile::tempdir().unwrap();
+        let root = dir.path().canonicalize().unwrap();
+        fs::create_dir_all(root.join("a/b")).unwrap();
+        symlink("a/b", root.join("first")).unwrap();
+        symlink(root.join("first/.."), root.join("second")).unwrap();
+
+        let resolved = resolve(&root.join("second/./b")).unwrap();
+        assert_eq!(resolved.path, root.join("second/b").canonicalize().unwrap());
+        assert_eq!(resolved.links, [root.join("second"), root.join("first")]);
+    }
+
+    #[test]
+    fn a_loop_of_links_ends() {
+        let dir = tempfile::tempdir().unwrap();
+        symlink("self", dir.path().join("self")).unwrap();
+        let error = resolve(&dir.path().join("self")).err().unwrap();
+        assert_eq!(error.raw_os_error(), Some(libc::ELOOP));
+    }
+}

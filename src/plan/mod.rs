@@ -1,0 +1,268 @@
+//! A sandbox as plain data: validated, in order, and with no defaults left.
+
+pub(crate) mod filter;
+mod mount;
+mod units;
+
+use std::{ffi::OsString, path::PathBuf};
+
+use serde::Serialize;
+
+pub(crate) use self::{
+    mount::{Access, Bind, FileId, Mount, MountKind, Tmpfs},
+    units::{Cpus, Period, Size},
+};
+use crate::text;
+
+/// Defines an enum whose variants are words that users write, in any letter case.
+macro_rules! keywords {
+    (
+        $(#[$meta:meta])* $name:ident as $noun:literal {
+            $($(#[$variant_meta:meta])* $variant:ident = $word:literal,)+
+        }
+    ) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum $name {
+            $($(#[$variant_meta])* $variant,)+
+        }
+
+        impl $name {
+            pub(crate) const WORDS: &[&str] = &[$($word),+];
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.write_str(match self { $(Self::$variant => $word,)+ })
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = $crate::error::Error;
+
+            fn from_str(text: &str) -> $crate::error::Result<Self> {
+                match text.trim().to_ascii_lowercase().as_str() {
+                    $($word => Ok(Self::$variant),)+
+                    _ => Err($crate::error::Error::input(format!("`{text}` is not {}", $noun))
+                        .with_remedy(format!("use {}", Self::WORDS.join(" or ")))),
+                }
+            }
+        }
+
+        $crate::plan::serde_as_text!($name);
+    };
+}
+
+/// Implements serde for a type through its `Display` and `FromStr`.
+macro_rules! serde_as_text {
+    ($name:ident) => {
+        impl serde::Serialize for $name {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                $crate::plan::parse_scalar(from)
+            }
+        }
+    };
+}
+
+pub(crate) use keywords;
+pub(crate) use serde_as_text;
+
+/// Parses a string or a number, so that `timeout = 90` means what `timeout = "90"` does.
+pub(crate) fn parse_scalar<'de, D, T>(deserializer: D) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    T: std::str::FromStr<Err = crate::error::Error>,
+{
+    use serde::de::Error;
+
+    struct Scalar<T>(std::marker::PhantomData<T>);
+
+    impl<T: std::str::FromStr<Err = crate::error::Error>> serde::de::Visitor<'_> for Scalar<T> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+            f.write_str("a string or a number")
+        }
+
+        fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
+            text.parse().map_err(E::custom)
+        }
+
+        fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_u64<E: Error>(self, number: u64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+
+        fn visit_f64<E: Error>(self, number: f64) -> Result<T, E> {
+            self.visit_str(&number.to_string())
+        }
+    }
+
+    deserializer.deserialize_any(Scalar(std::marker::PhantomData))
+}
+
+keywords! {
+    /// The kind of boundary around the command.
+    #[derive(Default)]
+    Tier as "a tier of this build" {
+        #[default]
+        Container = "container",
+    }
+}
+
+keywords! {
+    /// How much of the network the command reaches.
+    #[derive(Default)]
+    NetworkLevel as "a network level of this build" {
+        #[default]
+        None = "none",
+    }
+}
+
+keywords! {
+    /// A kind of namespace that the sandbox gets for itself.
+    Namespace as "a namespace" {
+        User = "user",
+        Mount = "mount",
+        Network = "network",
+        Pid = "pid",
+        Ipc = "ipc",
+        Uts = "uts",
+        Cgroup = "cgroup",
+    }
+}
+
+keywords! {
+    /// A resource that `setrlimit` limits, by Docker's name for it.
+    Resource as "a resource limit" {
+        AddressSpace = "as",
+        Core = "core",
+        Cpu = "cpu",
+        Data = "data",
+        FileSize = "fsize",
+        Locks = "locks",
+        MemoryLock = "memlock",
+        MessageQueue = "msgqueue",
+        Nice = "nice",
+        OpenFiles = "nofile",
+        Processes = "nproc",
+        Resident = "rss",
+        RealtimePriority = "rtprio",
+        RealtimeTime = "rttime",
+        PendingSignals = "sigpending",
+        Stack = "stack",
+    }
+}
+
+impl Resource {
+    pub(crate) fn kernel_name(self) -> rustix::process::Resource {
+        use rustix::process::Resource as Kernel;
+        match self {
+            Self::AddressSpace => Kernel::As,
+            Self::Core => Kernel::Core,
+            Self::Cpu => Kernel::Cpu,
+            Self::Data => Kernel::Data,
+            Self::FileSize => Kernel::Fsize,
+            Self::Locks => Kernel::Locks,
+            Self::MemoryLock => Kernel::Memlock,
+            Self::MessageQueue => Kernel::Msgqueue,
+            Self::Nice => Kernel::Nice,
+            Self::OpenFiles => Kernel::Nofile,
+            Self::Processes => Kernel::Nproc,
+            Self::Resident => Kernel::Rss,
+            Self::RealtimePriority => Kernel::Rtprio,
+            Self::RealtimeTime => Kernel::Rttime,
+            Self::PendingSignals => Kernel::Sigpending,
+            Self::Stack => Kernel::Stack,
+        }
+    }
+}
+
+/// The version of the JSON that `--dry-run` prints.
+pub(crate) const FORMAT_VERSION: u32 = 1;
+
+/// Everything that a tier needs to start a sandbox, whatever front end asked for it.
+#[derive(Debug, Serialize)]
+pub(crate) struct Plan {
+    pub version: u32,
+    pub tier: Tier,
+    /// Refuse to run unless every layer has its first-choice mechanism.
+    pub strict: bool,
+    pub process: Process,
+    pub namespaces: Vec<Namespace>,
+    pub hostname: String,
+    /// The root file system, in the order in which it is built. Landlock's rules follow from it.
+    pub mounts: Vec<Mount>,
+    pub limits: Limits,
+    pub seccomp: Seccomp,
+    pub network: NetworkLevel,
+    /// Where the plan differs from what the caller may expect.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(crate) struct Process {
+    #[serde(serialize_with = "text::os::serialize_list")]
+    pub args: Vec<OsString>,
+    /// `NAME=VALUE`, each name once.
+    #[serde(serialize_with = "text::os::serialize_list")]
+    pub env: Vec<OsString>,
+    #[serde(with = "text::os")]
+    pub cwd: PathBuf,
+    /// The ids inside the sandbox.
+    pub user: Ids,
+    /// Names as in `capabilities(7)`.
+    pub capabilities: Vec<String>,
+    pub rlimits: Vec<Rlimit>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Ids {
+    pub uid: u32,
+    pub gid: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Rlimit {
+    pub resource: Resource,
+    pub soft: u64,
+    pub hard: u64,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+pub(crate) struct Limits {
+    /// Memory and swap together.
+    pub memory: Size,
+    pub cpus: Cpus,
+    /// Processes and threads of the command. The reaper comes on top.
+    pub pids: u32,
+    pub timeout: Period,
+    pub stop_timeout: Period,
+    /// How much of each captured stream is kept.
+    pub max_output: Size,
+}
+
+/// What follows the fixed floor in the command's system call filter.
+#[derive(Debug, Serialize)]
+pub(crate) struct Seccomp {
+    /// A user's profile, in place of the default allow-list.
+    pub profile: Option<filter::Filter>,
+    /// Calls that are allowed whatever the allow-list or profile says.
+    pub allow: Vec<AllowedCall>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct AllowedCall {
+    pub name: String,
+    /// Allows the call only with this first argument, such as one family for `socket`.
+    pub first_argument: Option<u32>,
+}

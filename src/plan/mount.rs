@@ -1,0 +1,125 @@
+//! The operations that build a root file system.
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+
+use super::{Ids, Size};
+use crate::text;
+
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Mount {
+    /// An absolute path inside the sandbox.
+    #[serde(with = "text::os")]
+    pub target: PathBuf,
+    #[serde(flatten)]
+    pub kind: MountKind,
+}
+
+#[derive(Clone, Debug, Serialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub(crate) enum MountKind {
+    Bind(Bind),
+    Tmpfs(Tmpfs),
+    /// The host's device of the same path, once it is known to have these numbers.
+    Device {
+        major: u32,
+        minor: u32,
+    },
+    /// A new procfs, with the parts that reach the kernel masked or read-only.
+    Proc,
+    /// A new set of pseudo-terminals.
+    Devpts,
+    Directory,
+    File {
+        content: String,
+    },
+    /// A link, unless something is at the target already.
+    Symlink {
+        #[serde(with = "text::os")]
+        to: PathBuf,
+    },
+    /// Covers what is at the target with an empty, read-only file or directory.
+    Mask,
+}
+
+/// A host path, with everything mounted beneath it.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Bind {
+    /// Free of symbolic links.
+    #[serde(with = "text::os")]
+    pub source: PathBuf,
+    pub access: Access,
+    /// The file that was checked. Mounting any other is an error.
+    #[serde(skip)]
+    pub checked: Option<FileId>,
+    /// The owner whose files a root caller's command sees as its own. System directories have none.
+    pub owner: Option<Ids>,
+    /// Whether the command cannot do its job unless it acts as `owner`.
+    #[serde(skip)]
+    pub needs_owner: bool,
+    /// Paths beneath the source that can be neither renamed nor removed, parents first.
+    #[serde(serialize_with = "text::os::serialize_list", skip_serializing_if = "Vec::is_empty")]
+    pub pins: Vec<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Access {
+    #[serde(rename = "ro")]
+    ReadOnly,
+    #[serde(rename = "rw")]
+    ReadWrite,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct FileId {
+    pub device: u64,
+    pub inode: u64,
+}
+
+impl From<&rustix::fs::Stat> for FileId {
+    fn from(stat: &rustix::fs::Stat) -> Self {
+        Self { device: stat.st_dev, inode: stat.st_ino }
+    }
+}
+
+/// Scratch space that ends with the sandbox.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub(crate) struct Tmpfs {
+    pub size: Size,
+    pub mode: u32,
+    pub exec: bool,
+    pub access: Access,
+}
+
+impl Mount {
+    pub(crate) fn new(target: impl Into<PathBuf>, kind: MountKind) -> Self {
+        Self { target: target.into(), kind }
+    }
+
+    pub(crate) fn as_bind(&self) -> Option<&Bind> {
+        match &self.kind {
+            MountKind::Bind(bind) => Some(bind),
+            _ => None,
+        }
+    }
+}
+
+impl Bind {
+    /// A read-only part of the host's system, seen as any unprivileged user sees it.
+    pub(crate) fn system(source: impl Into<PathBuf>) -> Self {
+        Self {
+            source: source.into(),
+            access: Access::ReadOnly,
+            checked: None,
+            owner: None,
+            needs_owner: false,
+            pins: Vec::new(),
+        }
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.access == Access::ReadWrite
+    }
+}

@@ -1,0 +1,84 @@
+//! Policies, and how one becomes a plan.
+
+pub(crate) mod file;
+mod resolve;
+mod settings;
+mod table;
+pub(crate) mod values;
+
+use std::{ffi::OsStr, path::PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use self::values::UserPath;
+pub(crate) use self::{
+    resolve::{create_output, plan},
+    settings::Settings,
+};
+use crate::{error::Result, host::Host};
+
+/// What a sandboxed command may do.
+///
+/// The default lets it read the current directory and the host's programs, and nothing else. Unlike
+/// the CLI, the library does not look at `AGENTBOX_POLICY` or the user's default policy.
+///
+/// ```
+/// let policy = agentbox::Policy::from_toml("[limits]\nmemory = '2g'")?.hide(".env");
+/// # Ok::<(), agentbox::Error>(())
+/// ```
+#[derive(Clone, Debug, Default)]
+pub struct Policy(pub(crate) Layers);
+
+/// A policy and the flags on top of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Layers {
+    pub settings: Settings,
+    /// Host files that shape this run or record it, and that the command must not change.
+    pub guarded: Vec<UserPath>,
+}
+
+impl From<file::Loaded> for Layers {
+    fn from(loaded: file::Loaded) -> Self {
+        Self {
+            settings: loaded.settings,
+            guarded: loaded.files.into_iter().map(UserPath).collect(),
+        }
+    }
+}
+
+impl Policy {
+    /// Loads a policy as `--policy` does: a file if `name` has a `/` or an extension.
+    ///
+    /// ```
+    /// assert!(agentbox::Policy::load("default").is_ok());
+    /// ```
+    pub fn load(name: impl AsRef<OsStr>) -> Result<Self> {
+        file::load(name.as_ref(), &Host::observe()).map(|loaded| Self(loaded.into()))
+    }
+
+    /// Reads the text of a policy file.
+    pub fn from_toml(text: &str) -> Result<Self> {
+        file::load_text(text, &Host::observe()).map(|loaded| Self(loaded.into()))
+    }
+
+    /// Lets the command read a host path, as `--ro` does.
+    #[must_use]
+    pub fn read(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.settings.filesystem.read.push(UserPath(path.into()));
+        self
+    }
+
+    /// Lets the command read and write a host path, as `--rw` does.
+    #[must_use]
+    pub fn write(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.settings.filesystem.write.push(UserPath(path.into()));
+        self
+    }
+
+    /// Makes a host path look empty, as `--hide` does.
+    #[must_use]
+    pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.settings.filesystem.hide.push(UserPath(path.into()));
+        self
+    }
+}

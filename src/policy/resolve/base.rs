@@ -1,0 +1,73 @@
+//! What every sandbox has before any grant: the system, `/proc`, `/dev`, `/etc` and a home.
+
+use std::fmt::Write;
+
+use super::{HOSTNAME, process::Identity};
+use crate::{
+    host::{Host, system},
+    plan::{Access, Mount, MountKind, Size, Tmpfs},
+};
+
+const DEVICES: [(&str, u32, u32); 6] = [
+    ("/dev/null", 1, 3),
+    ("/dev/zero", 1, 5),
+    ("/dev/full", 1, 7),
+    ("/dev/random", 1, 8),
+    ("/dev/urandom", 1, 9),
+    ("/dev/tty", 5, 0),
+];
+
+const LINKS: [(&str, &str); 7] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/ptmx", "pts/ptmx"),
+    ("/etc/mtab", "/proc/self/mounts"),
+    ("/var/tmp", "/tmp"),
+];
+
+/// The id that the kernel shows for every owner outside the sandbox.
+const OVERFLOW_ID: u32 = 65534;
+
+pub(super) fn mounts(host: &Host, user: &Identity, memory: Size) -> Vec<Mount> {
+    let mut mounts = system::mounts();
+    mounts.push(Mount::new("/proc", MountKind::Proc));
+    mounts.push(Mount::new("/dev/pts", MountKind::Devpts));
+    mounts.extend(
+        DEVICES.map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })),
+    );
+    mounts.extend(LINKS.map(|(path, to)| Mount::new(path, MountKind::Symlink { to: to.into() })));
+
+    let (passwd, group) = accounts(host, user);
+    let files = [
+        ("/etc/passwd", passwd),
+        ("/etc/group", group),
+        ("/etc/hostname", format!("{HOSTNAME}\n")),
+        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n")),
+        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
+    ];
+    mounts.extend(files.map(|(path, content)| Mount::new(path, MountKind::File { content })));
+
+    let home = Tmpfs { size: memory, mode: 0o700, exec: true, access: Access::ReadWrite };
+    mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(home)));
+    mounts
+}
+
+/// A `passwd` and a `group` that name the command's ids and none of the host's users.
+fn accounts(host: &Host, user: &Identity) -> (String, String) {
+    let (name, uid, gid) = (&user.name, user.ids.uid, user.ids.gid);
+    let home = host.home.to_string_lossy().replace([':', '\n'], "_");
+    let mut passwd = format!("{name}:x:{uid}:{gid}::{home}:/bin/sh\n");
+    let mut group = String::new();
+    for (user_name, group_name, id) in [("root", "root", 0), ("nobody", "nogroup", OVERFLOW_ID)] {
+        if id != uid {
+            let _ = writeln!(passwd, "{user_name}:x:{id}:{id}::/:/bin/false");
+        }
+        let _ = writeln!(group, "{group_name}:x:{id}:");
+    }
+    if gid != 0 && gid != OVERFLOW_ID {
+        let _ = writeln!(group, "{name}:x:{gid}:");
+    }
+    (passwd, group)
+}

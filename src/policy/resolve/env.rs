@@ -1,0 +1,74 @@
+//! The command's environment: a few variables, and those that the policy names.
+
+use std::{
+    collections::BTreeMap,
+    env,
+    ffi::{OsStr, OsString},
+    path::{Path, PathBuf},
+};
+
+use super::filesystem::View;
+use crate::{
+    error::Result,
+    host::Host,
+    policy::{
+        Settings,
+        values::{EnvVar, FromOs},
+    },
+    text,
+};
+
+const STANDARD_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+pub(super) fn variables(settings: &Settings, view: &View, host: &Host) -> Result<Vec<OsString>> {
+    let callers_or =
+        |name: &str, default: &str| env::var_os(name).unwrap_or_else(|| default.into());
+    let mut variables = BTreeMap::from([
+        (OsString::from("PATH"), search_path(view)),
+        ("HOME".into(), host.home.clone().into()),
+        ("LANG".into(), callers_or("LANG", "C.UTF-8")),
+        ("TERM".into(), callers_or("TERM", "dumb")),
+    ]);
+    let mut chosen = Vec::new();
+    for file in &settings.process.env_files {
+        let file = file.expand(&host.home, Path::new(""));
+        chosen.extend(
+            parse_file(&text::read_file(&file, "env file")?)
+                .map_err(|error| error.within(file.display()))?,
+        );
+    }
+    for EnvVar { name, value } in chosen.iter().chain(&settings.process.env) {
+        if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
+            variables.insert(name.clone(), value);
+        }
+    }
+    Ok(variables.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))).collect())
+}
+
+/// The caller's `PATH`, less what the sandbox cannot see, so that a name finds the same program.
+fn search_path(view: &View) -> OsString {
+    let callers = env::var_os("PATH").unwrap_or_default();
+    let visible = env::split_paths(&callers)
+        .filter(|dir| dir.is_absolute() && view.layout.shows_host_path(dir));
+    let mut dirs: Vec<OsString> = Vec::new();
+    for dir in visible.chain(STANDARD_PATH.map(PathBuf::from)).map(OsString::from) {
+        if !dirs.contains(&dir) {
+            dirs.push(dir);
+        }
+    }
+    dirs.join(OsStr::new(":"))
+}
+
+/// Docker's format: a variable a line, with no quoting. Blanks around a line mean nothing.
+pub(crate) fn parse_file(text: &str) -> Result<Vec<EnvVar>> {
+    text.lines()
+        .map(str::trim)
+        .zip(1..)
+        .filter(|(line, _)| !line.is_empty() && !line.starts_with('#'))
+        .map(|(line, number): (_, u32)| {
+            EnvVar::from_os(line.as_ref())
+                .map_err(|error| error.within(format_args!("line {number}")))
+        })
+        .collect()
+}

@@ -1,0 +1,193 @@
+//! The mounts of a sandbox by target, and what it takes to protect a host path among them.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    host::paths::{self, rebase},
+    plan::{Access, Bind, Mount, MountKind},
+};
+
+/// Paths order by component, so a parent always comes before what is mounted beneath it.
+#[derive(Default)]
+pub(super) struct Layout {
+    mounts: BTreeMap<PathBuf, MountKind>,
+    /// The targets at which each host path has been bound. Some may have been replaced since.
+    targets: BTreeMap<PathBuf, BTreeSet<PathBuf>>,
+    /// Other spellings of paths, which go in last and only where nothing else is.
+    aliases: BTreeMap<PathBuf, PathBuf>,
+    /// Host paths that must keep their names.
+    pinned: BTreeSet<PathBuf>,
+}
+
+impl Layout {
+    /// Adds a mount, in place of an earlier one at the same target.
+    pub(super) fn add(&mut self, mount: Mount) {
+        if let Some(bind) = mount.as_bind() {
+            self.targets.entry(bind.source.clone()).or_default().insert(mount.target.clone());
+        }
+        self.mounts.insert(mount.target, mount.kind);
+    }
+
+    /// Adds a mount of the base system, unless a grant already decides what is at its target.
+    pub(super) fn add_beneath(&mut self, mount: Mount) {
+        let covered = match self.provider(&mount.target) {
+            None => false,
+            Some((target, _)) if target == mount.target => true,
+            // The home stays private under a grant of its parent, as does /dev/shm under none.
+            Some((target, MountKind::Bind(bind))) if matches!(mount.kind, MountKind::Tmpfs(_)) => {
+                !rebase(&mount.target, target, &bind.source).is_dir()
+            }
+            Some(_) => !matches!(mount.kind, MountKind::Tmpfs(_)),
+        };
+        if !covered {
+            self.add(mount);
+        }
+    }
+
+    pub(super) fn alias(&mut self, spelling: PathBuf, real: &Path) {
+        if spelling != real {
+            self.aliases.insert(spelling, real.to_owned());
+        }
+    }
+
+    /// The mount that decides what is at `path` inside.
+    pub(super) fn provider(&self, path: &Path) -> Option<(&Path, &MountKind)> {
+        let (target, kind) = path.ancestors().find_map(|dir| self.mounts.get_key_value(dir))?;
+        Some((target, kind))
+    }
+
+    /// Whether `path` inside leads to something of the host's.
+    pub(super) fn shows_host_path(&self, path: &Path) -> bool {
+        path.ancestors().any(|dir| self.aliases.contains_key(dir))
+            || matches!(
+                self.provider(path),
+                Some((_, MountKind::Bind(_) | MountKind::Symlink { .. }))
+            )
+    }
+
+    pub(super) fn binds(&self) -> impl Iterator<Item = (&Path, &Bind)> {
+        self.mounts.iter().filter_map(|(target, kind)| match kind {
+            MountKind::Bind(bind) => Some((target.as_path(), bind)),
+            _ => None,
+        })
+    }
+
+    pub(super) fn writes_to_host(&self) -> bool {
+        self.binds().any(|(_, bind)| bind.is_writable())
+    }
+
+    /// The binds whose source is `host_path` or holds it, each with its target.
+    fn binds_over<'a>(&'a self, host_path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Bind)> {
+        host_path.ancestors().flat_map(move |source| {
+            self.targets.get(source).into_iter().flatten().filter_map(move |target| {
+                match self.mounts.get(target) {
+                    Some(MountKind::Bind(bind)) if bind.source == source => {
+                        Some((target.as_path(), bind))
+                    }
+                    _ => None,
+                }
+            })
+        })
+    }
+
+    /// Every place inside at which `host_path` can be seen, with the bind that shows it there.
+    pub(super) fn appearances(&self, host_path: &Path) -> Vec<(PathBuf, Bind)> {
+        self.binds_over(host_path)
+            .filter_map(|(target, bind)| {
+                let inside = rebase(host_path, &bind.source, target);
+                (self.provider(&inside)?.0 == target).then(|| (inside, bind.clone()))
+            })
+            .collect()
+    }
+
+    pub(super) fn is_writable(&self, host_path: &Path) -> bool {
+        self.appearances(host_path).iter().any(|(_, bind)| bind.is_writable())
+    }
+
+    /// Removes the binds whose source is in one of `host_paths`, and returns their sources.
+    pub(super) fn revoke(&mut self, host_paths: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
+        let mut revoked = Vec::new();
+        self.mounts.retain(|target, kind| match kind {
+            MountKind::Bind(bind)
+                if bind.source.ancestors().any(|dir| host_paths.contains(dir)) =>
+            {
+                revoked.push(bind.source.clone());
+                false
+            }
+            MountKind::File { .. } => !host_paths.contains(target),
+            _ => true,
+        });
+        revoked
+    }
+
+    /// Makes `host_path` look empty wherever it appears beneath a grant.
+    pub(super) fn mask(&mut self, host_path: &Path) {
+        for (inside, bind) in self.appearances(host_path) {
+            if bind.source != host_path {
+                self.add(Mount::new(inside, MountKind::Mask));
+                self.pin_parents(host_path);
+            }
+        }
+    }
+
+    /// Makes `found` read-only wherever it appears beneath a writable grant.
+    pub(super) fn guard(&mut self, found: &paths::Resolved) {
+        for (inside, bind) in self.appearances(&found.path) {
+            if bind.is_writable() && bind.source != found.path {
+                let guard = Bind {
+                    source: found.path.clone(),
+                    access: Access::ReadOnly,
+                    checked: Some((&found.stat).into()),
+                    ..bind
+                };
+                self.add(Mount::new(inside, MountKind::Bind(guard)));
+            }
+        }
+    }
+
+    /// Keeps `host_path` and its parents from being renamed or removed.
+    pub(super) fn pin(&mut self, host_path: &Path) {
+        self.pinned.extend(host_path.ancestors().map(Path::to_owned));
+    }
+
+    /// A mount moves with its parent, which would leave the path free for the command to refill.
+    fn pin_parents(&mut self, host_path: &Path) {
+        if let Some(parent) = host_path.parent() {
+            self.pin(parent);
+        }
+    }
+
+    pub(super) fn into_mounts(mut self) -> Vec<Mount> {
+        if self.writes_to_host() {
+            self.place_pins();
+        }
+        let mounts = self.mounts.into_iter().map(|(target, kind)| Mount { target, kind });
+        let aliases =
+            self.aliases.into_iter().map(|(path, to)| Mount::new(path, MountKind::Symlink { to }));
+        mounts.chain(aliases).collect()
+    }
+
+    fn place_pins(&mut self) {
+        let read_only: Vec<_> = self
+            .binds()
+            .filter(|(_, bind)| !bind.is_writable())
+            .map(|(_, bind)| bind.source.clone())
+            .collect();
+        read_only.iter().for_each(|source| self.pin_parents(source));
+        for path in std::mem::take(&mut self.pinned) {
+            // A directory entry is pinned in every mount at once, so the nearest bind will do.
+            let Some(parent) = path.parent() else { continue };
+            let Some((target, _)) = self.binds_over(parent).find(|(_, bind)| bind.is_writable())
+            else {
+                continue;
+            };
+            let target = target.to_owned();
+            if let Some(MountKind::Bind(bind)) = self.mounts.get_mut(&target) {
+                bind.pins.push(rebase(&path, &bind.source, Path::new("")));
+            }
+        }
+    }
+}

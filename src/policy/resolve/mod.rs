@@ -1,0 +1,104 @@
+//! Turns a policy and the facts of the host into a plan.
+
+mod base;
+mod env;
+mod filesystem;
+mod grant;
+mod layout;
+mod output;
+mod process;
+
+use std::{ffi::OsString, path::Path};
+
+pub(crate) use self::output::create_output;
+use super::{Layers, Settings, file, values};
+use crate::{
+    error::{Error, Result},
+    host::{self, Host},
+    plan::{self, Limits, Namespace, Plan, Process, Seccomp, Size},
+    seccomp::profile,
+    text,
+};
+
+const HOSTNAME: &str = "agentbox";
+
+/// Less than this does not start a program. It is Docker's minimum too.
+const MIN_MEMORY: Size = Size::mebibytes(6);
+
+pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
+    args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
+    let Layers { settings, mut guarded } = layers;
+    let settings = file::defaults()?.under(settings);
+    guarded.extend(settings.process.env_files.iter().chain(&settings.process.seccomp).cloned());
+    let mut warnings = Vec::new();
+
+    let limits = limits(&settings)?;
+    let user = process::user(settings.process.user.as_ref(), host)?;
+    let base = base::mounts(host, &user, limits.memory);
+    let view = filesystem::view(&settings, &guarded, base, host, &mut warnings)?;
+    let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
+    Ok(Plan {
+        version: plan::FORMAT_VERSION,
+        tier: settings.tier.unwrap_or_default(),
+        strict: settings.strict.unwrap_or_default(),
+        seccomp: seccomp(&settings, &capabilities, host, &mut warnings)?,
+        process: Process {
+            args,
+            env: env::variables(&settings, &view, host)?,
+            cwd: view.cwd,
+            user: user.ids,
+            capabilities,
+            rlimits: process::rlimits(&settings.limits.ulimits)?,
+        },
+        namespaces: {
+            use Namespace::{Cgroup, Ipc, Mount, Network, Pid, User, Uts};
+            vec![User, Mount, Network, Pid, Ipc, Uts, Cgroup]
+        },
+        hostname: HOSTNAME.to_owned(),
+        mounts: view.layout.into_mounts(),
+        limits,
+        network: settings.network.level.unwrap_or_default(),
+        warnings,
+    })
+}
+
+/// A key that `policies/default.toml` sets.
+fn defaulted<T>(value: Option<T>, key: &str) -> Result<T> {
+    value.ok_or_else(|| Error::input(format!("the policy does not set `{key}`")))
+}
+
+fn limits(settings: &Settings) -> Result<Limits> {
+    let limits = &settings.limits;
+    let memory = defaulted(limits.memory, "limits.memory")?;
+    if memory < MIN_MEMORY {
+        return Err(Error::input(format!(
+            "a memory limit of {memory} is too small to start a program"
+        ))
+        .with_remedy(format!("give --memory at least {MIN_MEMORY}; a bare number counts bytes")));
+    }
+    Ok(Limits {
+        memory,
+        cpus: defaulted(limits.cpus, "limits.cpus")?,
+        pids: defaulted(limits.pids, "limits.pids")?.0,
+        timeout: defaulted(limits.timeout, "limits.timeout")?,
+        stop_timeout: defaulted(limits.stop_timeout, "limits.stop_timeout")?,
+        max_output: defaulted(limits.max_output, "limits.max_output")?,
+    })
+}
+
+fn seccomp(
+    settings: &Settings,
+    capabilities: &[String],
+    host: &Host,
+    warnings: &mut Vec<String>,
+) -> Result<Seccomp> {
+    let allow = settings.process.allow_syscalls.iter().map(|call| call.0.clone()).collect();
+    let Some(file) = &settings.process.seccomp else {
+        return Ok(Seccomp { profile: None, allow });
+    };
+    let file = file.expand(&host.home, Path::new(""));
+    let context = profile::Context { capabilities, kernel: host::kernel_version() };
+    let profile = profile::parse(&text::read_file(&file, "seccomp profile")?, &context, warnings)
+        .map_err(|error| error.within(file.display()))?;
+    Ok(Seccomp { profile: Some(profile), allow })
+}

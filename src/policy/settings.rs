@@ -1,0 +1,121 @@
+//! The keys of a policy. Flags fill the same structure, and go on top.
+
+use super::{
+    table::{Stack, table},
+    values::{
+        Capability, Count, EnvVar, Scratch, Syscall, Ulimit, User, UserPath, Version, Volume,
+        Workspace,
+    },
+};
+use crate::plan::{Cpus, NetworkLevel, Period, Size, Tier};
+
+table! {
+    /// What a sandboxed command may do. Scalars replace those of the extended policy; lists append.
+    Settings {
+        /// The version of this format.
+        version: Option<Version>,
+        /// One line for `agentbox policy list`.
+        description: Option<String>,
+        /// The policy that this one goes on top of: a name, or a file relative to this one.
+        extends: Option<String>,
+        /// The kind of boundary around the command.
+        tier: Option<Tier>,
+        /// Refuse to run unless every layer has its first-choice mechanism.
+        strict: Option<bool>,
+        filesystem: Filesystem,
+        limits: Limits,
+        network: Network,
+        process: Process,
+    }
+}
+
+table! {
+    /// What the command sees of the host. Relative paths start at the workspace, and `~` is home.
+    Filesystem {
+        /// How the current directory is shared.
+        workspace: Option<Workspace>,
+        /// Host paths that the command may read.
+        read: Vec<UserPath>,
+        /// Host paths that the command may read and write.
+        write: Vec<UserPath>,
+        /// Host paths that look empty, whatever grants them.
+        hide: Vec<UserPath>,
+        /// Host paths at another place, as `SRC:DST[:ro|rw]`.
+        volumes: Vec<Volume>,
+        /// Scratch space, as `DST[:size=64m,noexec]`.
+        tmpfs: Vec<Scratch>,
+    }
+}
+
+table! {
+    /// What the command and all its descendants may use together.
+    Limits {
+        /// Memory and swap, scratch space included.
+        memory: Option<Size>,
+        /// CPU cores.
+        cpus: Option<Cpus>,
+        /// Processes and threads.
+        pids: Option<Count>,
+        /// Wall-clock time until SIGTERM.
+        timeout: Option<Period>,
+        /// Time from SIGTERM to SIGKILL.
+        stop_timeout: Option<Period>,
+        /// How much of each captured stream is kept.
+        max_output: Option<Size>,
+        /// Limits of each process, as `NAME=SOFT[:HARD]`.
+        ulimits: Vec<Ulimit>,
+    }
+}
+
+table! {
+    /// What the command reaches of the network.
+    Network {
+        /// With `none`, only the sandbox's own loopback.
+        level: Option<NetworkLevel>,
+    }
+}
+
+table! {
+    /// How the command starts.
+    Process {
+        /// Variables as `NAME=VALUE`, or `NAME` to pass on the caller's.
+        env: Vec<EnvVar>,
+        /// Files of such variables, relative to the policy's file. `env` wins over them.
+        env_files: Vec<UserPath>,
+        /// The directory in which the command starts.
+        workdir: Option<UserPath>,
+        /// The ids inside, as `USER[:GROUP]`.
+        user: Option<User>,
+        /// Capabilities to keep. They cover only the sandbox's own ids.
+        cap_add: Vec<Capability>,
+        /// Capabilities that the extended policy adds and this one does not want.
+        cap_drop: Vec<Capability>,
+        /// A profile in Docker's format to replace the allow-list, relative to the policy's file.
+        seccomp: Option<UserPath>,
+        /// System calls to allow beyond the allow-list or profile, as `NAME[:FIRST_ARGUMENT]`.
+        allow_syscalls: Vec<Syscall>,
+    }
+}
+
+impl Settings {
+    /// These settings, with `top` on top.
+    pub(crate) fn under(mut self, mut top: Self) -> Self {
+        let dropped = std::mem::take(&mut top.process.cap_drop);
+        self.process.cap_add.retain(|held| !dropped.iter().any(|drop| drop.covers(held)));
+        self.stack(top);
+        self
+    }
+}
+
+/// Says where `key` belongs, if it is valid somewhere.
+pub(super) fn place_of(key: &str) -> Option<String> {
+    let places = [
+        ("at the top, before any table", Settings::KEYS),
+        ("in [filesystem]", Filesystem::KEYS),
+        ("in [limits]", Limits::KEYS),
+        ("in [network]", Network::KEYS),
+        ("in [process]", Process::KEYS),
+    ];
+    let (place, _) = places.iter().find(|(_, keys)| keys.contains(&key))?;
+    Some(format!("`{key}` belongs {place}"))
+}

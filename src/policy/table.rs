@@ -1,0 +1,141 @@
+//! What the tables of a policy have in common: how they are read, and how they stack.
+
+use std::fmt;
+
+use serde::de;
+
+use super::settings;
+use crate::text;
+
+/// A value that a later policy, or a flag, can go on top of.
+pub(crate) trait Stack {
+    fn stack(&mut self, top: Self);
+    fn is_unset(&self) -> bool;
+}
+
+/// Scalars replace.
+impl<T> Stack for Option<T> {
+    fn stack(&mut self, top: Self) {
+        if top.is_some() {
+            *self = top;
+        }
+    }
+
+    fn is_unset(&self) -> bool {
+        self.is_none()
+    }
+}
+
+/// Lists append.
+impl<T> Stack for Vec<T> {
+    fn stack(&mut self, top: Self) {
+        self.extend(top);
+    }
+
+    fn is_unset(&self) -> bool {
+        self.is_empty()
+    }
+}
+
+/// Defines a table whose keys are all optional and may be written in any letter case.
+///
+/// serde's derive can do neither that nor name the nearest valid key.
+macro_rules! table {
+    ($(#[$meta:meta])* $name:ident { $($(#[$key_meta:meta])* $key:ident: $type:ty,)+ }) => {
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, serde::Serialize)]
+        pub(crate) struct $name {
+            $($(#[$key_meta])* #[serde(skip_serializing_if = "Stack::is_unset")] pub $key: $type,)+
+        }
+
+        impl $name {
+            pub(super) const KEYS: &[&str] = &[$(stringify!($key)),+];
+        }
+
+        impl Stack for $name {
+            fn stack(&mut self, top: Self) {
+                $(self.$key.stack(top.$key);)+
+            }
+
+            fn is_unset(&self) -> bool {
+                $(self.$key.is_unset())&&+
+            }
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+                struct Visitor;
+
+                impl<'de> serde::de::Visitor<'de> for Visitor {
+                    type Value = $name;
+
+                    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                        f.write_str("a table")
+                    }
+
+                    fn visit_map<A>(self, mut map: A) -> Result<$name, A::Error>
+                    where
+                        A: serde::de::MapAccess<'de>,
+                    {
+                        let mut table = $name::default();
+                        let mut keys = $crate::policy::table::Keys::new($name::KEYS);
+                        while let Some(key) = map.next_key_seed(&mut keys)? {
+                            $(if key == stringify!($key) {
+                                table.$key = map.next_value::<Option<_>>()?.unwrap_or_default();
+                            })+
+                        }
+                        Ok(table)
+                    }
+                }
+
+                from.deserialize_map(Visitor)
+            }
+        }
+    };
+}
+
+pub(super) use table;
+
+/// Reads the keys of one table. Failing here, not later, gives the error the key's own line.
+pub(super) struct Keys {
+    valid: &'static [&'static str],
+    seen: Vec<&'static str>,
+}
+
+impl Keys {
+    pub(super) fn new(valid: &'static [&'static str]) -> Self {
+        Self { valid, seen: Vec::new() }
+    }
+}
+
+impl<'de> de::DeserializeSeed<'de> for &mut Keys {
+    type Value = &'static str;
+
+    fn deserialize<D: de::Deserializer<'de>>(self, from: D) -> Result<&'static str, D::Error> {
+        from.deserialize_str(self)
+    }
+}
+
+impl de::Visitor<'_> for &mut Keys {
+    type Value = &'static str;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a key")
+    }
+
+    fn visit_str<E: de::Error>(self, written: &str) -> Result<&'static str, E> {
+        let normal = written.trim().to_ascii_lowercase().replace('-', "_");
+        let Some(&key) = self.valid.iter().find(|&&key| key == normal) else {
+            let remedy = settings::place_of(&normal).unwrap_or_else(|| {
+                let nearest = text::nearest(&normal, self.valid.iter().copied());
+                format!("the nearest valid key is `{}`", nearest.unwrap_or_default())
+            });
+            return Err(E::custom(format_args!("unknown key `{written}`; {remedy}")));
+        };
+        if self.seen.contains(&key) {
+            return Err(E::custom(format_args!("`{key}` is given twice; remove one")));
+        }
+        self.seen.push(key);
+        Ok(key)
+    }
+}

@@ -1,0 +1,197 @@
+//! The result of a run, the same on every tier and front end.
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, ErrorKind};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// The exit status of a failure of agentbox's own.
+pub(crate) const FAILURE_STATUS: u8 = 125;
+
+/// How a run ended. The command cannot imitate one outcome with another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The command exited, with the status in [`Report::exit_code`].
+    Exited,
+    /// A signal ended the command.
+    Signaled,
+    /// The time limit passed, however the command then ended.
+    TimedOut,
+    /// The sandbox reached its memory limit.
+    OutOfMemory,
+    /// The caller cancelled the run.
+    Cancelled,
+    /// The sandbox could not be made. The command did not start.
+    SetupFailed,
+    /// The sandbox's own machinery failed. The command may have run.
+    RuntimeFailed,
+    /// The command exists, but cannot be executed.
+    NotExecutable,
+    /// The command does not exist inside the sandbox.
+    NotFound,
+}
+
+/// What happened in a sandbox, and what really confined it. Serialises as `--json` prints it.
+///
+/// ```no_run
+/// let report = agentbox::Command::new("uname").output()?;
+/// if report.success() {
+///     print!("{}", report.stdout);
+/// }
+/// # Ok::<(), agentbox::Error>(())
+/// ```
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// The version of this format.
+    pub version: u32,
+    /// How the run ended.
+    pub outcome: Outcome,
+    /// The status with which `agentbox exec` exits.
+    pub exit_code: i32,
+    /// The signal that ended the command, if one did.
+    pub signal: Option<i32>,
+    /// Captured output. Bytes that are not UTF-8 are replaced.
+    pub stdout: String,
+    /// Captured error output.
+    pub stderr: String,
+    /// How much the command wrote to stdout, kept or not.
+    pub stdout_bytes: u64,
+    /// How much the command wrote to stderr, kept or not.
+    pub stderr_bytes: u64,
+    /// Whether the middle of a captured stream was left out.
+    pub truncated: bool,
+    /// Milliseconds from the start of set-up to the end of the last process.
+    pub wall_ms: f64,
+    /// Milliseconds of CPU time that the sandbox used.
+    pub cpu_ms: f64,
+    /// The most memory that the sandbox was seen to use.
+    pub peak_memory_bytes: u64,
+    /// The tier that was asked for.
+    pub tier: String,
+    /// The mechanism that held each limit. Absent when set-up failed.
+    pub enforced: Option<Enforced>,
+    /// What the sandbox was seen to refuse.
+    pub denials: Vec<Denial>,
+    /// The change set that the run left, if it made one.
+    pub changes: Option<Changes>,
+    /// What the caller should know although the command ran.
+    pub warnings: Vec<String>,
+    /// Why the command did not start, or why supervision failed.
+    pub error: Option<String>,
+}
+
+/// The mechanism that really held each layer of the sandbox.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Enforced {
+    /// `cgroup-v2`, `cgroup-v1`, or `watch`: the supervisor samples real use.
+    pub memory: String,
+    /// `cgroup-v2`, `cgroup-v1`, or `affinity`: the command is bound to whole cores.
+    pub cpu: String,
+    /// `cgroup-v2`, `cgroup-v1`, or `rlimit`: the user namespace's `RLIMIT_NPROC`.
+    pub pids: String,
+    /// `default`, or `profile` for a user's profile on top of the fixed floor.
+    pub seccomp: String,
+    /// The Landlock ABI whose rules were applied; 0 for none.
+    pub landlock_abi: u32,
+    /// The network level.
+    pub network: String,
+    /// Who the command is to the host: `caller`, `unprivileged` or `workspace-owner`.
+    pub user: String,
+    /// What keeps the host's Unix sockets out of reach: `landlock`, or only `mounts`, in which
+    /// case a socket beneath a granted directory can be reached.
+    pub host_sockets: String,
+}
+
+/// A kind of refusal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum DenialKind {
+    /// A connection or name.
+    Network,
+    /// A system call.
+    Syscall,
+    /// A read or write of a path.
+    File,
+    /// A resource limit.
+    Limit,
+}
+
+/// Something that the sandbox was seen to refuse.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Denial {
+    /// What kind of thing was refused.
+    pub kind: DenialKind,
+    /// The call, path, destination or limit.
+    pub target: String,
+    /// How often it was seen.
+    pub count: u64,
+    /// The policy key, or fixed rule, that refused it.
+    pub rule: String,
+    /// The narrowest options that lift the refusal, quoted for a shell. Secrets have none.
+    pub fix: Option<String>,
+}
+
+/// The files that a run changed in a copy of the workspace.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Changes {}
+
+impl Report {
+    pub(crate) fn new(outcome: Outcome, exit_code: i32) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            outcome,
+            exit_code,
+            signal: None,
+            stdout: String::new(),
+            stderr: String::new(),
+            stdout_bytes: 0,
+            stderr_bytes: 0,
+            truncated: false,
+            wall_ms: 0.0,
+            cpu_ms: 0.0,
+            peak_memory_bytes: 0,
+            tier: crate::plan::Tier::default().to_string(),
+            enforced: None,
+            denials: Vec::new(),
+            changes: None,
+            warnings: Vec::new(),
+            error: None,
+        }
+    }
+
+    /// Whether the command exited by itself with status 0.
+    pub fn success(&self) -> bool {
+        self.outcome == Outcome::Exited && self.exit_code == 0
+    }
+}
+
+impl From<Error> for Report {
+    fn from(error: Error) -> Self {
+        let outcome = match error.kind() {
+            ErrorKind::InvalidInput | ErrorKind::Setup => Outcome::SetupFailed,
+            ErrorKind::Runtime => Outcome::RuntimeFailed,
+        };
+        Self { error: Some(error.to_string()), ..Self::new(outcome, FAILURE_STATUS.into()) }
+    }
+}
+
+impl Denial {
+    /// The limit that the policy calls `limits.NAME` was hit.
+    pub(crate) fn limit(name: &str, fix: Option<String>) -> Self {
+        Self {
+            kind: DenialKind::Limit,
+            target: name.to_owned(),
+            count: 1,
+            rule: format!("limits.{name}"),
+            fix,
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A sandboxed command that is running.
+
+use std::{
+    io::{PipeReader, PipeWriter},
+    os::fd::OwnedFd,
+    process,
+    sync::{Mutex, PoisonError},
+};
+
+use crate::{
+    error::{Error, Result},
+    report::Report,
+    supervise::{Control, Notice},
+    sys::channel::Channel,
+};
+
+/// A running command. Dropping it kills the whole sandbox; the end of the thread that started it
+/// does not.
+///
+/// ```no_run
+/// let mut child = agentbox::Command::new("sleep").arg("60").spawn()?;
+/// child.cancel();
+/// assert_eq!(child.wait()?.outcome, agentbox::Outcome::Cancelled);
+/// # Ok::<(), agentbox::Error>(())
+/// ```
+#[derive(Debug)]
+pub struct Child {
+    /// The command's stdin, if it is [piped](crate::Stdio::piped).
+    pub stdin: Option<PipeWriter>,
+    /// The command's stdout, if it is piped.
+    pub stdout: Option<PipeReader>,
+    /// The command's stderr, if it is piped.
+    pub stderr: Option<PipeReader>,
+    launcher: process::Child,
+    channel: Channel,
+    /// Keeps messages from several threads whole.
+    sending: Mutex<()>,
+    result: Option<Result<Report>>,
+}
+
+impl Child {
+    pub(super) fn once_started(
+        launcher: process::Child,
+        channel: Channel,
+        [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
+    ) -> Result<Self> {
+        let mut child = Self {
+            stdin: stdin.map(Into::into),
+            stdout: stdout.map(Into::into),
+            stderr: stderr.map(Into::into),
+            launcher,
+            channel,
+            sending: Mutex::new(()),
+            result: None,
+        };
+        child.result = child.hear().transpose()?.map(Ok);
+        Ok(child)
+    }
+
+    /// The launcher's next word: the result, or `None` when the command has started.
+    fn hear(&self) -> Option<Result<Report>> {
+        match self.channel.receive() {
+            Ok(Some(Notice::Started)) => None,
+            Ok(Some(Notice::Finished(report))) => Some(Ok(*report)),
+            Ok(Some(Notice::Failed(error))) => Some(Err(error)),
+            Ok(None) => Some(Err(Error::runtime("the sandbox's launcher ended without a result"))),
+            Err(cause) => {
+                Some(Err(Error::runtime("cannot hear the sandbox's launcher").caused_by(cause)))
+            }
+        }
+    }
+
+    /// Closes a piped stdin, and waits until no process of the sandbox is left.
+    pub fn wait(&mut self) -> Result<Report> {
+        self.stdin = None;
+        loop {
+            match &self.result {
+                Some(result) => return result.clone(),
+                None => self.result = self.hear(),
+            }
+        }
+    }
+
+    /// The report, if the run has ended.
+    pub fn try_wait(&mut self) -> Result<Option<Report>> {
+        if self.result.is_none() && self.channel.is_readable() {
+            self.result = self.hear();
+        }
+        self.result.clone().transpose()
+    }
+
+    /// Ends the run as the time limit would: SIGTERM, the grace period, then SIGKILL.
+    pub fn cancel(&self) {
+        self.tell(&Control::Cancel);
+    }
+
+    /// Sends a signal to the command's own process.
+    pub fn signal(&self, signal: i32) -> Result<()> {
+        if !(1..=64).contains(&signal) {
+            return Err(Error::input(format!("{signal} is not a signal")));
+        }
+        self.tell(&Control::Signal(signal));
+        Ok(())
+    }
+
+    fn tell(&self, control: &Control) {
+        let _sending = self.sending.lock().unwrap_or_else(PoisonError::into_inner);
+        // This fails only once the run has ended, and `wait` then says how.
+        let _ = self.channel.send(control);
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.channel.hang_up();
+        // A program that ignores SIGCHLD has no children to reap.
+        let _ = self.launcher.wait();
+    }
+}

@@ -1,0 +1,188 @@
+//! The builder of a sandboxed command.
+
+use std::{
+    ffi::{OsStr, OsString},
+    os::fd::{AsFd, OwnedFd},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use rustix::stdio::{stderr, stdin, stdout};
+
+use super::{
+    Child, Stdio,
+    launcher::{self, Request},
+};
+use crate::{
+    error::{Error, Result, Step},
+    policy::{
+        Layers, Policy,
+        values::{self, EnvVar, FromOs},
+    },
+    report::Report,
+    supervise::Io,
+    sys::channel::Channel,
+};
+
+/// A command to run in a sandbox, built in the manner of [`std::process::Command`].
+///
+/// Any number of threads may each build and run commands at once.
+///
+/// ```no_run
+/// use agentbox::{Command, Policy};
+///
+/// let policy = Policy::default().write("target");
+/// let report = Command::new("make").arg("check").policy(&policy).output()?;
+/// println!("{:?}: {}", report.outcome, report.stdout);
+/// # Ok::<(), agentbox::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Command {
+    args: Vec<OsString>,
+    policy: Policy,
+    env: Vec<EnvVar>,
+    timeout: Option<Duration>,
+    current_dir: Option<PathBuf>,
+    stdin: Option<Stdio>,
+    stdout: Stdio,
+    stderr: Stdio,
+}
+
+impl Command {
+    /// `program` is looked up on the sandbox's `PATH`, unless it has a `/`.
+    pub fn new(program: impl AsRef<OsStr>) -> Self {
+        Self {
+            args: vec![program.as_ref().into()],
+            policy: Policy::default(),
+            env: Vec::new(),
+            timeout: None,
+            current_dir: None,
+            stdin: None,
+            stdout: Stdio::inherit(),
+            stderr: Stdio::inherit(),
+        }
+    }
+
+    /// Adds an argument.
+    pub fn arg(&mut self, arg: impl AsRef<OsStr>) -> &mut Self {
+        self.args([arg])
+    }
+
+    /// Adds arguments.
+    pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
+        self.args.extend(args.into_iter().map(|arg| arg.as_ref().into()));
+        self
+    }
+
+    /// Sets what the command may do.
+    pub fn policy(&mut self, policy: &Policy) -> &mut Self {
+        self.policy = policy.clone();
+        self
+    }
+
+    /// Sets a variable inside, on top of the policy's.
+    pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
+        self.env.push(EnvVar { name: name.as_ref().into(), value: Some(value.as_ref().into()) });
+        self
+    }
+
+    /// Sets the time limit, in place of the policy's. It must be above zero and at most a day.
+    pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
+        self.timeout = Some(timeout);
+        self
+    }
+
+    /// Sets the workspace, which is otherwise this program's current directory.
+    pub fn current_dir(&mut self, dir: impl AsRef<Path>) -> &mut Self {
+        self.current_dir = Some(dir.as_ref().into());
+        self
+    }
+
+    /// Sets stdin. By default [`spawn`](Self::spawn) inherits it, and [`output`](Self::output) has none.
+    pub fn stdin(&mut self, stdin: impl Into<Stdio>) -> &mut Self {
+        self.stdin = Some(stdin.into());
+        self
+    }
+
+    /// Sets stdout for [`spawn`](Self::spawn). By default it is inherited.
+    pub fn stdout(&mut self, stdout: impl Into<Stdio>) -> &mut Self {
+        self.stdout = stdout.into();
+        self
+    }
+
+    /// Sets stderr for [`spawn`](Self::spawn). By default it is inherited.
+    pub fn stderr(&mut self, stderr: impl Into<Stdio>) -> &mut Self {
+        self.stderr = stderr.into();
+        self
+    }
+
+    /// Starts the command, and returns once it is running inside its sandbox.
+    ///
+    /// A sandbox that cannot be made is an error. A program that cannot be found or executed is
+    /// an [`Outcome`](crate::Outcome).
+    pub fn spawn(&self) -> Result<Child> {
+        self.launch(
+            [self.stdin.as_ref().unwrap_or(&Stdio::inherit()), &self.stdout, &self.stderr],
+            false,
+        )
+    }
+
+    /// Runs the command to its end, and captures its output in the report.
+    pub fn output(&self) -> Result<Report> {
+        let null = Stdio::null();
+        self.launch([self.stdin.as_ref().unwrap_or(&null), &null, &null], true)?.wait()
+    }
+
+    fn layers(&self) -> Result<Layers> {
+        self.args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
+        let mut layers = self.policy.0.clone();
+        let settings = &mut layers.settings;
+        for path in
+            [&settings.filesystem.read, &settings.filesystem.write, &settings.filesystem.hide]
+                .into_iter()
+                .flatten()
+        {
+            values::UserPath::from_os(path.0.as_os_str())?;
+        }
+        for variable in &self.env {
+            if EnvVar::from_os(&variable.to_os())?.name != variable.name {
+                return Err(Error::input(format!(
+                    "the name `{}` contains `=`",
+                    variable.name.display()
+                )));
+            }
+        }
+        settings.process.env.extend(self.env.iter().cloned());
+        if let Some(timeout) = self.timeout {
+            settings.limits.timeout =
+                Some(format!("{}ms", timeout.as_nanos().div_ceil(1_000_000)).parse()?);
+        }
+        Ok(layers)
+    }
+
+    fn launch(&self, [input, output, errors]: [&Stdio; 3], capture: bool) -> Result<Child> {
+        let request = Request { layers: self.layers()?, io: Io { capture, terminal: false } };
+        let open = |stdio: &Stdio, own, is_input| {
+            stdio.open(own, is_input).step("open the command's stdio")
+        };
+        let (input, our_input) = open(input, stdin(), true)?;
+        let (output, our_output) = open(output, stdout(), false)?;
+        let (errors, our_errors) = open(errors, stderr(), false)?;
+        let (channel, launchers_end) = Channel::pair().step("create a socket pair")?;
+
+        let workspace = self.current_dir.as_deref().unwrap_or(Path::new("."));
+        let launcher = launcher::command(workspace)?
+            .args(&self.args)
+            .current_dir(workspace)
+            .stdin(OwnedFd::from(launchers_end))
+            .stdout(output)
+            .stderr(errors)
+            .spawn()
+            .step(format_args!("start the sandbox's launcher in {}", workspace.display()))?;
+        // A launcher that stops listening has left its reason on the channel.
+        let _ = channel
+            .send(&launcher::RELEASE)
+            .and_then(|()| channel.send_with(&request, &[input.as_fd()]));
+        Child::once_started(launcher, channel, [our_input, our_output, our_errors])
+    }
+}

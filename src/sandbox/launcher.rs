@@ -1,0 +1,136 @@
+//! Finds the program that serves as a launcher, and is that launcher.
+
+use std::{
+    env,
+    ffi::OsString,
+    io,
+    os::{fd::AsFd, unix::process::CommandExt},
+    path::{Path, PathBuf},
+    process,
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    error::{Error, Result, Step},
+    host::{Host, dirs},
+    policy::{self, Layers},
+    report::{FAILURE_STATUS, Report},
+    supervise::{self, Io, Notice},
+    sys::channel::Channel,
+};
+
+/// The `argv[0]` that makes a program a launcher. Its other arguments are the command.
+const NAME: &str = "agentbox-launcher";
+
+/// Both sides must be of one release, since their messages are not a stable format.
+pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+static PROGRAM_IS_LAUNCHER: AtomicBool = AtomicBool::new(false);
+
+/// Follows the release on the channel, with the command's stdin.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Request {
+    pub layers: Layers,
+    pub io: Io,
+}
+
+/// Lets this program supervise its own sandboxes. Call it first thing in `main`.
+///
+/// Each sandbox needs a fresh process with one thread. After this call, that process is the
+/// program itself, started again; in it, the call does not return. Without the call, or if threads
+/// exist already (as under `#[tokio::main]`), it is the `agentbox` binary of the same release:
+/// `$AGENTBOX_BIN`, the one beside this program, or the first on `PATH` outside the workspace.
+///
+/// ```no_run
+/// agentbox::init();
+/// let report = agentbox::Command::new("true").output()?;
+/// # Ok::<(), agentbox::Error>(())
+/// ```
+pub fn init() {
+    serve_if_asked();
+    // A `task` directory has two links, and one more for each thread.
+    let has_one_thread = rustix::fs::stat("/proc/self/task").is_ok_and(|task| task.st_nlink == 3);
+    PROGRAM_IS_LAUNCHER.fetch_or(has_one_thread, Ordering::Relaxed);
+}
+
+pub(crate) fn serve_if_asked() {
+    let mut args = env::args_os();
+    if args.next().is_some_and(|name| name == NAME) {
+        let served = serve(args.collect());
+        process::exit(if served.is_ok() { 0 } else { FAILURE_STATUS.into() });
+    }
+}
+
+/// The channel comes as stdin, which `posix_spawn` can arrange without forking the caller.
+fn serve(args: Vec<OsString>) -> io::Result<()> {
+    let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
+    channel.send(&match supervise(&channel, args) {
+        Ok(report) => Notice::Finished(Box::new(report)),
+        Err(error) => Notice::Failed(error),
+    })
+}
+
+fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Report> {
+    let release: Option<String> = channel.receive().step("hear the caller")?;
+    if release.as_deref() != Some(RELEASE) {
+        return Err(Error::setup(format!(
+            "the agentbox binary is release {RELEASE}, and the library is not"
+        ))
+        .with_remedy("call agentbox::init() first thing in main, or install the matching binary"));
+    }
+    let (request, fds): (Request, _) = channel
+        .receive_with()
+        .and_then(|request| request.ok_or_else(|| io::ErrorKind::UnexpectedEof.into()))
+        .step("hear the caller")?;
+    fds.first()
+        .ok_or(rustix::io::Errno::BADF)
+        .and_then(rustix::stdio::dup2_stdin)
+        .step("take the command's stdin")?;
+    drop(fds);
+    supervise::run(
+        &policy::plan(request.layers, args, &Host::observe())?,
+        request.io,
+        Some(channel),
+    )
+}
+
+/// A command that starts a launcher for a sandbox whose workspace is `workspace`.
+pub(super) fn command(workspace: &Path) -> Result<process::Command> {
+    let mut command = process::Command::new(find(workspace)?);
+    command.arg0(NAME);
+    Ok(command)
+}
+
+fn find(workspace: &Path) -> Result<PathBuf> {
+    if PROGRAM_IS_LAUNCHER.load(Ordering::Relaxed) {
+        return Ok("/proc/self/exe".into());
+    }
+    if let Some(chosen) = dirs::from_env("AGENTBOX_BIN") {
+        return Ok(chosen);
+    }
+    // A command could have left a program of that name in its workspace, but never in a home.
+    let workspace =
+        workspace.canonicalize().ok().filter(|dir| !Host::observe().real_home.starts_with(dir));
+    let is_outside = |program: &PathBuf| {
+        let real = program.canonicalize();
+        let dir = program.parent().and_then(|dir| dir.canonicalize().ok());
+        real.is_ok_and(|real| {
+            workspace.as_ref().is_none_or(|workspace| {
+                ![Some(real), dir].iter().flatten().any(|path| path.starts_with(workspace))
+            })
+        })
+    };
+    let beside = env::current_exe().ok().and_then(|program| program.parent().map(Path::to_owned));
+    let path = env::var_os("PATH").unwrap_or_default();
+    beside
+        .into_iter()
+        .chain(env::split_paths(&path).filter(|dir| dir.is_absolute()))
+        .map(|dir| dir.join("agentbox"))
+        .find(|program| program.is_file() && is_outside(program))
+        .ok_or_else(|| {
+            Error::setup("cannot find a launcher for the sandbox")
+                .with_remedy("call agentbox::init() first thing in main, or set AGENTBOX_BIN to the agentbox binary's absolute path")
+        })
+}

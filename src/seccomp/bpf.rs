@@ -1,0 +1,150 @@
+//! Compiled filters, and the few edits that combine them without compiling again.
+//!
+//! A program that does not return falls through into whatever follows it, so fragments are joined
+//! by concatenation. Each fragment loads what it tests, and assumes nothing of the accumulator.
+
+use crate::plan::filter::Verdict;
+
+pub(super) const LOAD_WORD: u16 = 0x20;
+pub(super) const JUMP: u16 = 0x05;
+pub(super) const JUMP_IF_EQUAL: u16 = 0x15;
+pub(super) const JUMP_IF_GREATER: u16 = 0x25;
+pub(super) const RETURN: u16 = 0x06;
+
+// Offsets in `struct seccomp_data`.
+const NUMBER: u32 = 0;
+const ARCH: u32 = 4;
+const ARGUMENTS: u32 = 16;
+
+pub(super) const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+pub(super) const AUDIT_ARCH_AARCH64: u32 = 0xc000_00b7;
+
+/// Set in the number of every call of the x32 ABI, which shares x86-64's architecture value.
+pub(super) const X32_BIT: u32 = 0x4000_0000;
+
+/// The kernel's `struct sock_filter`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Instruction {
+    pub code: u16,
+    pub skip_if_true: u8,
+    pub skip_if_false: u8,
+    pub operand: u32,
+}
+
+const fn plain(code: u16, operand: u32) -> Instruction {
+    Instruction { code, skip_if_true: 0, skip_if_false: 0, operand }
+}
+
+const fn branch(code: u16, operand: u32, skip_if_true: u8, skip_if_false: u8) -> Instruction {
+    Instruction { code, skip_if_true, skip_if_false, operand }
+}
+
+/// The value that a filter returns for `verdict`.
+pub(crate) fn action(verdict: Verdict) -> u32 {
+    match verdict {
+        Verdict::Allow => libc::SECCOMP_RET_ALLOW,
+        Verdict::Log => libc::SECCOMP_RET_LOG,
+        Verdict::Errno(errno) => libc::SECCOMP_RET_ERRNO | u32::from(errno),
+        Verdict::Trace(message) => libc::SECCOMP_RET_TRACE | u32::from(message),
+        Verdict::Trap => libc::SECCOMP_RET_TRAP,
+        Verdict::KillThread => libc::SECCOMP_RET_KILL_THREAD,
+        Verdict::KillProcess => libc::SECCOMP_RET_KILL_PROCESS,
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Program(Vec<Instruction>);
+
+impl Program {
+    pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
+        let decode = |&[c0, c1, skip_if_true, skip_if_false, k0, k1, k2, k3]: &[u8; 8]| {
+            let operand = u32::from_ne_bytes([k0, k1, k2, k3]);
+            branch(u16::from_ne_bytes([c0, c1]), operand, skip_if_true, skip_if_false)
+        };
+        Self(bytes.as_chunks().0.iter().map(decode).collect())
+    }
+
+    pub(crate) fn to_bytes(&self) -> Vec<u8> {
+        let mut bytes = Vec::with_capacity(self.0.len() * 8);
+        for instruction in &self.0 {
+            bytes.extend(instruction.code.to_ne_bytes());
+            bytes.extend([instruction.skip_if_true, instruction.skip_if_false]);
+            bytes.extend(instruction.operand.to_ne_bytes());
+        }
+        bytes
+    }
+
+    pub(crate) fn instructions(&self) -> &[Instruction] {
+        &self.0
+    }
+
+    pub(crate) fn append(&mut self, next: &Self) {
+        self.0.extend_from_slice(&next.0);
+    }
+
+    /// Appends: call `number` gets `verdict`.
+    pub(crate) fn decide(&mut self, number: u32, verdict: Verdict) {
+        self.0.extend([
+            plain(LOAD_WORD, NUMBER),
+            branch(JUMP_IF_EQUAL, number, 0, 1),
+            plain(RETURN, action(verdict)),
+        ]);
+    }
+
+    /// The start of every program: a call of another ABI kills the process, and one above
+    /// `newest` is unsupported.
+    pub(crate) fn only_native(arch: u32, newest: u32) -> Self {
+        Self(vec![
+            plain(LOAD_WORD, ARCH),
+            branch(JUMP_IF_EQUAL, arch, 0, 4),
+            plain(LOAD_WORD, NUMBER),
+            branch(JUMP_IF_GREATER, newest, 0, 4),
+            // -1 is no call at all. Tracers use it to skip one.
+            branch(JUMP_IF_EQUAL, u32::MAX, 2, 0),
+            branch(JUMP_IF_GREATER, X32_BIT - 1, 0, 1),
+            plain(RETURN, action(Verdict::KillProcess)),
+            plain(RETURN, action(Verdict::UNSUPPORTED)),
+        ])
+    }
+
+    /// Appends: call `number` is allowed if its last two arguments are `token`.
+    pub(crate) fn allow_with_token(&mut self, number: u32, token: [u64; 2]) {
+        self.allow_if(number, ARGUMENTS + 4 * 8, token.map(u64::to_ne_bytes).as_flattened());
+    }
+
+    /// Appends: call `number` is allowed if its first argument, an `int`, is `value`.
+    pub(crate) fn allow_with_first_argument(&mut self, number: u32, value: u32) {
+        self.allow_if(number, ARGUMENTS, &value.to_le_bytes());
+    }
+
+    /// Appends: call `number` is allowed if its data holds `expected` at `offset`.
+    fn allow_if(&mut self, number: u32, offset: u32, expected: &[u8]) {
+        let words = expected.as_chunks().0.iter().map(|word| u32::from_ne_bytes(*word));
+        let tests: Vec<_> =
+            [(NUMBER, number)].into_iter().chain((offset..).step_by(4).zip(words)).collect();
+        // Built from the end, because a failed test skips all that follows it.
+        let mut fragment = vec![plain(RETURN, action(Verdict::Allow))];
+        for ((offset, word), rest) in tests.into_iter().rev().zip((1..).step_by(2)) {
+            fragment.extend([branch(JUMP_IF_EQUAL, word, 0, rest), plain(LOAD_WORD, offset)]);
+        }
+        self.0.extend(fragment.into_iter().rev());
+    }
+
+    /// Hands every refusal to a listener, which answers it and so can report it.
+    pub(crate) fn notify_refusals(&mut self) {
+        for instruction in &mut self.0 {
+            if *instruction == plain(RETURN, action(Verdict::REFUSE)) {
+                instruction.operand = libc::SECCOMP_RET_USER_NOTIF;
+            }
+        }
+    }
+
+    /// Makes every call that the program would allow go on to the next fragment instead.
+    pub(crate) fn defer_allowed(&mut self) {
+        for (instruction, distance_to_end) in self.0.iter_mut().rev().zip(0..) {
+            if *instruction == plain(RETURN, action(Verdict::Allow)) {
+                *instruction = plain(JUMP, distance_to_end);
+            }
+        }
+    }
+}

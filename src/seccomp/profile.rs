@@ -1,0 +1,246 @@
+//! Reads a seccomp profile in Docker's JSON format.
+
+use std::str::FromStr;
+
+use oci_spec::runtime::{LinuxSeccompAction, LinuxSeccompOperator};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+
+use super::names;
+use crate::{
+    error::{Error, Result},
+    plan::filter::{Condition, Filter, Rule, Test, Verdict},
+    text,
+};
+
+/// Compiling takes time quadratic in the number of conditional rules.
+const MAX_RULES: usize = 2000;
+
+/// This architecture, as Docker's conditions and as libseccomp spell it.
+const ARCH_NAMES: [&str; 2] =
+    if cfg!(target_arch = "aarch64") { ["arm64", "aarch64"] } else { ["amd64", "x86_64"] };
+
+/// What a profile's `includes` and `excludes` are tested against.
+pub(crate) struct Context<'a> {
+    pub capabilities: &'a [String],
+    pub kernel: (u32, u32),
+}
+
+// Keys are lower case here because, like Docker, we take them in any case. Unlike Docker we refuse
+// unknown ones: a misspelt `args` would otherwise turn a narrow rule into a wide one.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Profile {
+    #[serde(rename = "defaultaction")]
+    default_action: String,
+    #[serde(rename = "defaulterrnoret")]
+    default_errno: Option<u16>,
+    #[serde(default, deserialize_with = "or_default")]
+    syscalls: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    name: Option<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    names: Vec<String>,
+    action: String,
+    #[serde(rename = "errnoret")]
+    errno: Option<u16>,
+    #[serde(default, deserialize_with = "or_default")]
+    args: Vec<Argument>,
+    #[serde(default, deserialize_with = "or_default")]
+    includes: Selector,
+    #[serde(default, deserialize_with = "or_default")]
+    excludes: Selector,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Argument {
+    index: u32,
+    #[serde(default)]
+    value: u64,
+    #[serde(default, rename = "valuetwo")]
+    value_two: u64,
+    op: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Selector {
+    #[serde(default, deserialize_with = "or_default")]
+    caps: Vec<String>,
+    #[serde(default, deserialize_with = "or_default")]
+    arches: Vec<String>,
+    #[serde(rename = "minkernel")]
+    min_kernel: Option<String>,
+}
+
+/// Go writes an empty list as `null`.
+fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    deserializer: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(deserializer).map(Option::unwrap_or_default)
+}
+
+/// Keys that cannot change a verdict here: foreign ABIs are always killed, and `errno` names
+/// only repeat `errnoRet`.
+const IGNORED_KEYS: [&str; 10] = [
+    "$schema",
+    "_comment",
+    "architectures",
+    "archmap",
+    "comment",
+    "defaulterrno",
+    "errno",
+    "flags",
+    "listenermetadata",
+    "listenerpath",
+];
+
+fn normalise_keys(value: Value) -> Value {
+    match value {
+        Value::Object(entries) => entries
+            .into_iter()
+            .map(|(key, value)| (key.trim().to_ascii_lowercase(), normalise_keys(value)))
+            .filter(|(key, _)| !IGNORED_KEYS.contains(&key.as_str()))
+            .collect(),
+        Value::Array(items) => items.into_iter().map(normalise_keys).collect(),
+        scalar => scalar,
+    }
+}
+
+/// Parses `json`, and adds to `warnings` whatever in it has no effect.
+pub(crate) fn parse(json: &str, context: &Context, warnings: &mut Vec<String>) -> Result<Filter> {
+    let profile: Profile = serde_json::from_str(json)
+        .and_then(|value| serde_json::from_value(normalise_keys(value)))
+        .map_err(|error| {
+            Error::input(format!("not a seccomp profile: {error}"))
+                .with_remedy("use Docker's JSON format, with `defaultAction` and `syscalls`")
+        })?;
+    let default = verdict(&profile.default_action, profile.default_errno)?;
+    let mut rules = Vec::new();
+    for (index, entry) in profile.syscalls.iter().enumerate() {
+        let located = |error: Error| error.within(format_args!("syscalls[{index}]"));
+        let entry_rules = entry.rules(warnings).map_err(located)?;
+        if entry.applies(context).map_err(located)? {
+            rules.extend(entry_rules);
+        }
+    }
+    if rules.iter().map(|rule| rule.calls.len()).sum::<usize>() > MAX_RULES {
+        return Err(Error::input(format!("the profile has more than {MAX_RULES} rules"))
+            .with_remedy("name each call once"));
+    }
+    Ok(Filter { default, rules })
+}
+
+impl Entry {
+    fn applies(&self, context: &Context) -> Result<bool> {
+        let held = |name: &String| {
+            let name = name.trim().to_ascii_uppercase();
+            let bare = name.trim_start_matches("CAP_");
+            context.capabilities.iter().any(|held| held.trim_start_matches("CAP_") == bare)
+        };
+        let native =
+            |arch: &String| ARCH_NAMES.iter().any(|name| name.eq_ignore_ascii_case(arch.trim()));
+        let (includes, excludes) = (&self.includes, &self.excludes);
+        let included = includes.caps.iter().all(held)
+            && (includes.arches.is_empty() || includes.arches.iter().any(native))
+            && includes.kernel_reached(context)?.unwrap_or(true);
+        let excluded = excludes.caps.iter().any(held)
+            || excludes.arches.iter().any(native)
+            || excludes.kernel_reached(context)?.unwrap_or(false);
+        Ok(included && !excluded)
+    }
+
+    fn rules(&self, warnings: &mut Vec<String>) -> Result<Vec<Rule>> {
+        let verdict = verdict(&self.action, self.errno)?;
+        let named = self.name.iter().chain(&self.names).map(|name| name.trim().to_lowercase());
+        let (calls, unknown): (Vec<_>, Vec<_>) = named.partition(|name| names::exists(name));
+        if calls.is_empty() && unknown.is_empty() {
+            return Err(Error::input("the rule names no call").with_remedy("add `names`"));
+        }
+        // Profiles allow calls of newer kernels as a matter of course, but a misspelt refusal
+        // leaves a hole.
+        if verdict != Verdict::Allow {
+            warnings.extend(unknown.iter().map(|name| {
+                format!("the seccomp profile restricts `{name}`, which is no known system call")
+            }));
+        }
+        let conditions = self.args.iter().map(Argument::condition).collect::<Result<Vec<_>>>()?;
+        let rule = |conditions| Rule { calls: calls.clone(), verdict, conditions };
+        // As in runc, several conditions on one argument are alternatives.
+        let repeats = (0..6).any(|index| self.args.iter().filter(|a| a.index == index).count() > 1);
+        Ok(if repeats {
+            conditions.into_iter().map(|condition| rule(vec![condition])).collect()
+        } else {
+            vec![rule(conditions)]
+        })
+    }
+}
+
+impl Selector {
+    fn kernel_reached(&self, context: &Context) -> Result<Option<bool>> {
+        let Some(text) = self.min_kernel.as_deref().filter(|text| !text.is_empty()) else {
+            return Ok(None);
+        };
+        let version = text.trim().split_once('.').and_then(|(major, minor)| {
+            Some((major.parse::<u32>().ok()?, minor.parse::<u32>().ok()?))
+        });
+        version.map(|version| Some(context.kernel >= version)).ok_or_else(|| {
+            Error::input(format!("`{text}` is not a kernel version"))
+                .with_remedy("write `minKernel` like \"4.8\"")
+        })
+    }
+}
+
+impl Argument {
+    fn condition(&self) -> Result<Condition> {
+        use LinuxSeccompOperator as Operator;
+        if self.index > 5 {
+            return Err(Error::input(format!("there is no argument {}", self.index))
+                .with_remedy("use an `index` from 0 to 5"));
+        }
+        let operators = "SCMP_CMP_EQ SCMP_CMP_NE SCMP_CMP_LT SCMP_CMP_LE SCMP_CMP_GT SCMP_CMP_GE \
+                         SCMP_CMP_MASKED_EQ";
+        let (test, value) = match keyword(&self.op, operators)? {
+            Operator::ScmpCmpEq => (Test::Equal, self.value),
+            Operator::ScmpCmpNe => (Test::NotEqual, self.value),
+            Operator::ScmpCmpLt => (Test::Less, self.value),
+            Operator::ScmpCmpLe => (Test::LessOrEqual, self.value),
+            Operator::ScmpCmpGt => (Test::Greater, self.value),
+            Operator::ScmpCmpGe => (Test::GreaterOrEqual, self.value),
+            Operator::ScmpCmpMaskedEq => (Test::MaskedEqual(self.value), self.value_two),
+        };
+        Ok(Condition { argument: self.index, test, value })
+    }
+}
+
+fn verdict(action: &str, errno: Option<u16>) -> Result<Verdict> {
+    use LinuxSeccompAction as Action;
+    let actions = "SCMP_ACT_ALLOW SCMP_ACT_ERRNO SCMP_ACT_LOG SCMP_ACT_TRACE SCMP_ACT_TRAP \
+                   SCMP_ACT_KILL SCMP_ACT_KILL_THREAD SCMP_ACT_KILL_PROCESS";
+    Ok(match keyword(action, actions)? {
+        Action::ScmpActAllow => Verdict::Allow,
+        Action::ScmpActLog => Verdict::Log,
+        Action::ScmpActErrno => errno.map_or(Verdict::REFUSE, Verdict::Errno),
+        Action::ScmpActTrace => Verdict::Trace(errno.unwrap_or(1)),
+        Action::ScmpActTrap => Verdict::Trap,
+        Action::ScmpActKill | Action::ScmpActKillThread => Verdict::KillThread,
+        Action::ScmpActKillProcess => Verdict::KillProcess,
+        Action::ScmpActNotify => {
+            return Err(Error::input("SCMP_ACT_NOTIFY needs a listener, and a profile has none")
+                .with_remedy("use SCMP_ACT_ERRNO"));
+        }
+    })
+}
+
+fn keyword<T: FromStr>(word: &str, valid: &str) -> Result<T> {
+    word.trim().to_ascii_uppercase().parse().map_err(|_| {
+        let nearest = text::nearest(word, valid.split_whitespace()).unwrap_or_default();
+        Error::input(format!("unknown keyword `{word}`"))
+            .with_remedy(format!("the nearest valid one is {nearest}"))
+    })
+}

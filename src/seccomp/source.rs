@@ -1,0 +1,85 @@
+//! Reads the filters in `policies/seccomp`. Only the build script and the tests include this file.
+
+use serde::Deserialize;
+
+use crate::plan::filter::{Condition, Filter, Rule, Test, Verdict};
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Source {
+    default: Action,
+    rule: Vec<SourceRule>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct SourceRule {
+    action: Action,
+    calls: Vec<String>,
+    #[serde(default)]
+    when: Vec<When>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Action {
+    Allow,
+    Refuse,
+    Unsupported,
+    Kill,
+}
+
+/// Holds if the argument is any value of `is`, or has any bit of `has`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct When {
+    arg: u32,
+    #[serde(default)]
+    is: Vec<u64>,
+    #[serde(default)]
+    has: Vec<u64>,
+}
+
+impl When {
+    fn alternatives(&self) -> impl Iterator<Item = Condition> {
+        // The kernel ignores the upper half of an `int`, so the filter must too.
+        let values = self.is.iter().map(|&value| (u32::MAX.into(), value));
+        let bits = self.has.iter().map(|&bit| (bit, bit));
+        values.chain(bits).map(|(mask, value)| Condition {
+            argument: self.arg,
+            test: Test::MaskedEqual(mask),
+            value,
+        })
+    }
+}
+
+impl From<Action> for Verdict {
+    fn from(action: Action) -> Self {
+        match action {
+            Action::Allow => Self::Allow,
+            Action::Refuse => Self::REFUSE,
+            Action::Unsupported => Self::UNSUPPORTED,
+            Action::Kill => Self::KillProcess,
+        }
+    }
+}
+
+pub(crate) fn parse(text: &str) -> Result<Filter, String> {
+    let source: Source = toml::from_str(text).map_err(|error| error.to_string())?;
+    let mut rules = Vec::new();
+    for rule in source.rule {
+        let mut combinations = vec![Vec::new()];
+        for when in &rule.when {
+            combinations = when
+                .alternatives()
+                .flat_map(|next| combinations.iter().map(move |all| [all, &[next][..]].concat()))
+                .collect();
+        }
+        rules.extend(combinations.into_iter().map(|conditions| Rule {
+            calls: rule.calls.clone(),
+            verdict: rule.action.into(),
+            conditions,
+        }));
+    }
+    Ok(Filter { default: source.default.into(), rules })
+}

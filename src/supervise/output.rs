@@ -1,0 +1,105 @@
+//! Carries one stream of the command's output to the caller, or into the report.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    time::{Duration, Instant},
+};
+
+use rustix::{buffer::spare_capacity, event::PollFlags, io::Errno};
+
+use super::capture::Capture;
+use crate::sys::interrupt::Interrupter;
+
+/// What a pipe holds by default.
+pub(super) const CHUNK: usize = 64 * 1024;
+
+pub(super) enum Sink {
+    Caller(BorrowedFd<'static>),
+    Capture(Capture),
+}
+
+pub(super) struct Output {
+    /// Non-blocking. Closing it early gives the command the SIGPIPE that it would get outside.
+    pub source: Option<OwnedFd>,
+    pub sink: Sink,
+    pub bytes: u64,
+    /// Why the caller's end stopped taking output, if not by being closed.
+    pub error: Option<io::Error>,
+    pending: Vec<u8>,
+}
+
+pub(super) fn is_transient(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::Interrupted | io::ErrorKind::WouldBlock)
+}
+
+impl Output {
+    pub(super) fn new(source: Option<OwnedFd>, sink: Sink) -> Self {
+        Self { source, sink, bytes: 0, error: None, pending: Vec::new() }
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    pub(super) fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        match &self.sink {
+            Sink::Caller(sink) if self.is_stalled() => Some((*sink, PollFlags::OUT)),
+            _ => self.source.as_ref().map(|source| (source.as_fd(), PollFlags::IN)),
+        }
+    }
+
+    pub(super) fn advance(&mut self, interrupter: Interrupter) {
+        if self.pending.is_empty() {
+            self.read();
+        }
+        match &mut self.sink {
+            _ if self.pending.is_empty() => {}
+            Sink::Capture(capture) => {
+                capture.push(&self.pending);
+                self.pending.clear();
+            }
+            Sink::Caller(sink) => {
+                match interrupter.bounded(|| rustix::io::write(*sink, &self.pending)) {
+                    Ok(written) => drop(self.pending.drain(..written)),
+                    Err(error) if is_transient(&error) => {}
+                    Err(error) => {
+                        self.error =
+                            Some(error).filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+                        self.abandon();
+                    }
+                }
+            }
+        }
+    }
+
+    fn read(&mut self) {
+        let Some(source) = &self.source else { return };
+        self.pending.reserve(CHUNK);
+        match rustix::io::read(source, spare_capacity(&mut self.pending)) {
+            Err(Errno::AGAIN | Errno::INTR) => {}
+            // A terminal ends with EIO.
+            Ok(0) | Err(_) => self.source = None,
+            Ok(count) => self.bytes += count as u64,
+        }
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.source = None;
+        self.pending.clear();
+    }
+}
+
+/// Writes one of our own messages, but does not wait long for a reader that has stalled.
+pub(crate) fn write_briefly(sink: BorrowedFd, mut message: &[u8]) -> io::Result<()> {
+    let interrupter = Interrupter::install()?;
+    let until = Instant::now() + Duration::from_secs(1);
+    while !message.is_empty() && Instant::now() < until {
+        match interrupter.bounded(|| rustix::io::write(sink, message)) {
+            Ok(written) => message = &message[written..],
+            Err(error) if is_transient(&error) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,78 @@
+//! The signals that the supervisor receives on the command's behalf.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd},
+};
+
+use nix::sys::{
+    signal::{SigSet, Signal},
+    signalfd::{SfdFlags, SignalFd},
+};
+
+use crate::{sys, tier::Recipient};
+
+pub(super) enum Received {
+    Forward(i32, Recipient),
+    Resize,
+    Suspend,
+}
+
+/// Who is suspended.
+pub(super) enum Scope {
+    Process,
+    /// Our process group, as if the caller's terminal had seen the key.
+    Job,
+}
+
+pub(super) struct Signals(SignalFd);
+
+impl Signals {
+    pub(super) fn take_over() -> io::Result<Self> {
+        use Signal::{
+            SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGTSTP, SIGTTIN, SIGTTOU, SIGUSR1, SIGUSR2,
+            SIGWINCH, SIGXFSZ,
+        };
+        // If the caller ignores it, the kernel throws our children's statuses away.
+        sys::signal::restore_default(libc::SIGCHLD)?;
+        let mut wanted: SigSet =
+            [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGTSTP].into_iter().collect();
+        // Under `nohup`, a hang-up is meant to reach nobody.
+        if !sys::signal::is_ignored(libc::SIGHUP)? {
+            wanted.add(SIGHUP);
+        }
+        // Blocked, these become errors of the calls that cause them, and cannot stop the clock.
+        (wanted | SIGTTIN | SIGTTOU | SIGXFSZ).thread_block()?;
+        Ok(Self(SignalFd::with_flags(&wanted, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+    }
+
+    pub(super) fn next(&self) -> io::Result<Option<Received>> {
+        Ok(self.0.read_signal()?.map(|info| match info.ssi_signo.cast_signed() {
+            libc::SIGWINCH => Received::Resize,
+            libc::SIGTSTP => Received::Suspend,
+            signal @ (libc::SIGUSR1 | libc::SIGUSR2) => {
+                Received::Forward(signal, Recipient::Command)
+            }
+            // As from a terminal: a shell runs its trap only once its foreground child has ended.
+            signal => Received::Forward(signal, Recipient::CommandGroup),
+        }))
+    }
+
+    /// Returns when continued. Unlike SIGSTOP, SIGTSTP does nothing where no shell could do that.
+    pub(super) fn suspend(&self, scope: Scope) -> io::Result<()> {
+        let pid = match scope {
+            Scope::Process => std::process::id().cast_signed(),
+            Scope::Job => 0,
+        };
+        sys::signal::send(pid, libc::SIGTSTP)?;
+        let stop = SigSet::from(Signal::SIGTSTP);
+        stop.thread_unblock()?;
+        Ok(stop.thread_block()?)
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

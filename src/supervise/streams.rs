@@ -1,0 +1,195 @@
+//! The command's three streams together: pipes of our own, or one terminal.
+
+use std::{
+    io,
+    os::fd::{BorrowedFd, OwnedFd},
+};
+
+use rustix::{
+    event::PollFlags,
+    fs::{FileType, OFlags, fcntl_setfl, fstat},
+    pipe::{PipeFlags, pipe_with},
+    stdio::{stderr, stdin, stdout},
+    termios::isatty,
+};
+
+use super::{
+    Io,
+    capture::Capture,
+    input::Input,
+    output::{Output, Sink},
+    terminal::{self, Terminal},
+};
+use crate::{
+    error::{Error, Result, Step, describe},
+    plan::{FileId, Size},
+    report::Report,
+    sys::interrupt::Interrupter,
+    tier::Stdio,
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Stream {
+    Input,
+    Output(usize),
+}
+
+pub(super) struct Streams {
+    input: Option<Input>,
+    /// stdout, then stderr.
+    outputs: [Output; 2],
+    terminal: Option<Terminal>,
+    stdin_is_terminal: bool,
+    may_read_stdin: bool,
+    interrupter: Interrupter,
+}
+
+impl Streams {
+    pub(super) fn open(io: Io, max_output: Size) -> Result<(Self, Stdio)> {
+        let stdin_type = FileType::from_raw_mode(fstat(stdin()).step("inspect stdin")?.st_mode);
+        if stdin_type == FileType::Directory {
+            return Err(
+                Error::input("stdin is a directory").with_remedy("share it with --ro instead")
+            );
+        }
+        let limit = max_output.bytes().try_into().unwrap_or(usize::MAX);
+        let sink =
+            |fd| if io.capture { Sink::Capture(Capture::new(limit)) } else { Sink::Caller(fd) };
+        let mut streams = Self {
+            input: None,
+            outputs: [stdout(), stderr()].map(|fd| Output::new(None, sink(fd))),
+            terminal: io.terminal.then(Terminal::new),
+            stdin_is_terminal: isatty(stdin()),
+            may_read_stdin: true,
+            interrupter: Interrupter::install().step("set up a timer")?,
+        };
+        streams.follow_foreground();
+        let stdio = match &streams.terminal {
+            Some(terminal) => Stdio::Terminal(terminal.settings()),
+            None => Stdio::Pipes(
+                streams.open_pipes(stdin_type, io.capture).step("create the command's pipes")?,
+            ),
+        };
+        Ok((streams, stdio))
+    }
+
+    /// Returns the command's ends.
+    fn open_pipes(&mut self, stdin_type: FileType, capture: bool) -> io::Result<[OwnedFd; 3]> {
+        let (input, sink) = pipe_with(PipeFlags::CLOEXEC)?;
+        fcntl_setfl(&sink, OFlags::NONBLOCK)?;
+        self.input = Some(Input::to_pipe(sink, input.try_clone()?, stdin_type)?);
+        let mut connect = |index: usize| -> io::Result<_> {
+            let (source, far_end) = pipe_with(PipeFlags::CLOEXEC)?;
+            fcntl_setfl(&source, OFlags::NONBLOCK)?;
+            self.outputs[index].source = Some(source);
+            Ok(far_end)
+        };
+        let output = connect(0)?;
+        let errors =
+            if !capture && is_one_destination()? { output.try_clone()? } else { connect(1)? };
+        Ok([input, output, errors])
+    }
+
+    pub(super) fn attach_terminal(&mut self, master: OwnedFd) -> io::Result<()> {
+        let Some(terminal) = &mut self.terminal else { return Ok(()) };
+        fcntl_setfl(&master, OFlags::NONBLOCK)?;
+        self.input = Some(Input::to_terminal(master.try_clone()?, terminal.end_of_input_key()));
+        self.outputs[0].source = Some(master.try_clone()?);
+        terminal.master = Some(master);
+        self.follow_foreground();
+        Ok(())
+    }
+
+    /// A shell moves a running job to the foreground without a signal, so this is called regularly.
+    pub(super) fn follow_foreground(&mut self) {
+        if self.stdin_is_terminal {
+            self.may_read_stdin = terminal::is_in_foreground();
+            if let (true, Some(terminal)) = (self.may_read_stdin, &mut self.terminal) {
+                terminal.acquire();
+            }
+        }
+    }
+
+    pub(super) fn release_terminal(&mut self) {
+        self.terminal.iter_mut().for_each(Terminal::release);
+    }
+
+    pub(super) fn resize_terminal(&self) {
+        self.terminal.iter().for_each(Terminal::resize);
+    }
+
+    /// Whether the last key was the one that suspends. `None` without a terminal.
+    pub(super) fn take_suspend_request(&mut self) -> Option<bool> {
+        let key = self.terminal.as_ref()?.suspend_key();
+        let last = self.input.as_mut().and_then(|input| input.last_byte.take());
+        Some(key.is_some() && key == last)
+    }
+
+    pub(super) fn interests(&self) -> impl Iterator<Item = (Stream, BorrowedFd<'_>, PollFlags)> {
+        let input = self.input.as_ref().and_then(|input| input.interest(self.may_read_stdin));
+        let outputs = self
+            .outputs
+            .iter()
+            .enumerate()
+            .map(|(index, output)| (Stream::Output(index), output.interest()));
+        outputs
+            .chain([(Stream::Input, input)])
+            .filter_map(|(stream, interest)| interest.map(|(fd, flags)| (stream, fd, flags)))
+    }
+
+    pub(super) fn handle(&mut self, stream: Stream) {
+        match stream {
+            Stream::Output(index) => self.outputs[index].advance(self.interrupter),
+            Stream::Input => {
+                self.follow_foreground();
+                if let (true, Some(input)) = (self.may_read_stdin, &mut self.input) {
+                    input.advance(self.interrupter);
+                }
+            }
+        }
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        self.outputs.iter().any(|output| output.interest().is_some())
+    }
+
+    pub(super) fn is_stalled(&self) -> bool {
+        self.outputs.iter().any(Output::is_stalled)
+    }
+
+    pub(super) fn close_input(&mut self) {
+        if let Some(input) = self.input.take() {
+            input.settle(self.interrupter);
+        }
+    }
+
+    pub(super) fn abandon(&mut self) {
+        self.outputs.iter_mut().for_each(Output::abandon);
+    }
+
+    pub(super) fn fill(self, report: &mut Report) {
+        let fields = [
+            ("stdout", &mut report.stdout, &mut report.stdout_bytes),
+            ("stderr", &mut report.stderr, &mut report.stderr_bytes),
+        ];
+        for (output, (name, text, bytes)) in self.outputs.into_iter().zip(fields) {
+            *bytes = output.bytes;
+            report.warnings.extend(
+                output.error.map(|error| format!("cannot write to {name}: {}", describe(&error))),
+            );
+            if let Sink::Capture(capture) = output.sink {
+                let (captured, is_truncated) = capture.into_text();
+                *text = captured;
+                report.truncated |= is_truncated;
+            }
+        }
+    }
+}
+
+/// Whether stdout and stderr go to one place, where only one pipe can keep them in order.
+fn is_one_destination() -> io::Result<bool> {
+    let (output, errors) = (fstat(stdout())?, fstat(stderr())?);
+    let discards =
+        FileType::from_raw_mode(output.st_mode) == FileType::CharacterDevice && !isatty(stdout());
+    Ok(FileId::from(&output) == FileId::from(&errors) && !discards)
+}

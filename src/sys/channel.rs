@@ -1,0 +1,128 @@
+//! Typed messages, with descriptors, between two of our own processes.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut, Read},
+    mem::MaybeUninit,
+    net::Shutdown,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::{Errno, retry_on_intr},
+    net::{
+        RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
+        SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+    },
+};
+use serde::{Serialize, de::DeserializeOwned};
+
+/// The most descriptors that one message carries.
+pub(crate) const MAX_DESCRIPTORS: usize = 64;
+
+const CONTROL_SPACE: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
+
+/// One end of a socket pair. A message is its length, then its JSON.
+///
+/// The end of the stream is also a lifeline: it tells one process that the other is gone.
+#[derive(Debug)]
+pub(crate) struct Channel(UnixStream);
+
+impl Channel {
+    pub(crate) fn pair() -> io::Result<(Self, Self)> {
+        UnixStream::pair().map(|(one, other)| (Self(one), Self(other)))
+    }
+
+    pub(crate) fn send(&self, message: &impl Serialize) -> io::Result<()> {
+        self.send_with(message, &[])
+    }
+
+    pub(crate) fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        let mut frame = vec![0; size_of::<u64>()];
+        serde_json::to_writer(&mut frame, message)?;
+        let (header, body) = frame.split_at_mut(size_of::<u64>());
+        header.copy_from_slice(&(body.len() as u64).to_ne_bytes());
+
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+            return Err(Errno::TOOMANYREFS.into());
+        }
+        let mut rest = frame.as_slice();
+        while !rest.is_empty() {
+            let sent = retry_on_intr(|| {
+                sendmsg(&self.0, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)
+            })?;
+            control.clear();
+            rest = &rest[sent..];
+        }
+        Ok(())
+    }
+
+    /// Ends the stream for every copy of this end, such as one in another thread's forked child.
+    pub(crate) fn hang_up(&self) {
+        // It fails only if the other end has gone first.
+        let _ = self.0.shutdown(Shutdown::Both);
+    }
+
+    /// Whether [`Self::receive`] would return at once.
+    pub(crate) fn is_readable(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+
+    /// The next message, or `None` once the other end is closed.
+    pub(crate) fn receive<T: DeserializeOwned>(&self) -> io::Result<Option<T>> {
+        Ok(self.receive_with()?.map(|(message, _)| message))
+    }
+
+    pub(crate) fn receive_with<T: DeserializeOwned>(
+        &self,
+    ) -> io::Result<Option<(T, Vec<OwnedFd>)>> {
+        let mut header = [0; size_of::<u64>()];
+        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let flags = RecvFlags::CMSG_CLOEXEC;
+        let received = match retry_on_intr(|| {
+            recvmsg(&self.0, &mut [IoSliceMut::new(&mut header)], &mut control, flags)
+        }) {
+            // A peer that closes with messages unread resets the connection.
+            Err(Errno::CONNRESET) => return Ok(None),
+            Ok(received) if received.bytes == 0 => return Ok(None),
+            other => other?,
+        };
+        if received.flags.contains(ReturnFlags::CTRUNC) {
+            return Err(Errno::MFILE.into());
+        }
+        let mut fds = Vec::new();
+        for message in control.drain() {
+            if let RecvAncillaryMessage::ScmRights(rights) = message {
+                fds.extend(rights);
+            }
+        }
+        (&self.0).read_exact(&mut header[received.bytes..])?;
+        let mut body = Vec::new();
+        (&self.0).take(u64::from_ne_bytes(header)).read_to_end(&mut body)?;
+        Ok(Some((serde_json::from_slice(&body)?, fds)))
+    }
+}
+
+impl AsFd for Channel {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl From<OwnedFd> for Channel {
+    fn from(socket: OwnedFd) -> Self {
+        Self(socket.into())
+    }
+}
+
+impl From<Channel> for OwnedFd {
+    fn from(channel: Channel) -> Self {
+        channel.0.into()
+    }
+}

@@ -1,0 +1,102 @@
+//! Mount attributes, and small files reached through a directory descriptor.
+
+use std::{
+    fs::File,
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::fs::FileExt,
+    },
+    path::Path,
+};
+
+use rustix::{
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    mount::MountAttrFlags,
+    path::Arg,
+};
+
+use super::check;
+
+/// Adds `attributes` to the mount, or to all mounts beneath it too, and makes them private.
+///
+/// With `id_map`, the mounts' files get the owners that this user namespace maps them to.
+pub(crate) fn restrict_mount(
+    mount: BorrowedFd,
+    attributes: MountAttrFlags,
+    depth: Depth,
+    id_map: Option<BorrowedFd>,
+) -> io::Result<()> {
+    let request = libc::mount_attr {
+        attr_set: u64::from(attributes.bits()) | id_map.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        propagation: libc::MS_PRIVATE,
+        userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
+    };
+    let flags = match depth {
+        Depth::Top => libc::AT_EMPTY_PATH,
+        Depth::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,
+    };
+    // SAFETY: the path is a C string, and `request` is a live value of the size that is passed.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_mount_setattr,
+            mount.as_raw_fd(),
+            c"".as_ptr(),
+            flags,
+            &raw const request,
+            size_of_val(&request),
+        )
+    })
+    .map(drop)
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Depth {
+    Top,
+    Recursive,
+}
+
+/// Opens a path for use as a handle, refusing a symbolic link in any component.
+pub(crate) fn open_exact(path: &Path) -> rustix::io::Result<OwnedFd> {
+    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// Opens a file of a kernel file system, refusing one that something else is mounted over.
+pub(crate) fn open_beneath(dir: impl AsFd, path: impl Arg, flags: OFlags) -> io::Result<File> {
+    let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_MAGICLINKS;
+    Ok(openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
+}
+
+pub(crate) fn read_beneath(dir: impl AsFd, path: impl Arg) -> io::Result<String> {
+    read_from_start(&open_beneath(dir, path, OFlags::RDONLY)?)
+}
+
+/// Writes with one call, as the kernel's control files require.
+pub(crate) fn write_beneath(dir: impl AsFd, path: impl Arg, content: &str) -> io::Result<()> {
+    let file = open_beneath(dir, path, OFlags::WRONLY)?;
+    if rustix::io::write(file, content.as_bytes())? != content.len() {
+        return Err(io::ErrorKind::WriteZero.into());
+    }
+    Ok(())
+}
+
+/// Reads a kernel file afresh. Names in it need not be UTF-8.
+pub(crate) fn read_from_start(file: &File) -> io::Result<String> {
+    let mut content = Vec::new();
+    let mut chunk = [0; 4096];
+    loop {
+        match file.read_at(&mut chunk, content.len() as u64)? {
+            0 => return Ok(String::from_utf8_lossy(&content).into_owned()),
+            count => content.extend_from_slice(&chunk[..count]),
+        }
+    }
+}
+
+/// The number after `key` in a file of `key number` lines, such as `status` or `memory.events`.
+pub(crate) fn field(content: &str, key: &str) -> Option<u64> {
+    content.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == key).then(|| words.next()?.parse().ok())?
+    })
+}

@@ -1,0 +1,191 @@
+//! Making, replacing and waiting for processes. For a process with one thread.
+
+use std::{
+    ffi::{CStr, CString, c_char, c_int, c_void},
+    io,
+    mem::MaybeUninit,
+    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    ptr,
+    time::Duration,
+};
+
+use rustix::process::Pid;
+
+use super::check;
+
+const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
+
+pub(crate) enum Forked {
+    Parent { pid: Pid, pidfd: OwnedFd },
+    Child,
+}
+
+/// Forks into new namespaces and, if one is given, straight into a v2 cgroup.
+///
+/// libc is not told. Its locks are free because there is no other thread, but the child must
+/// leave alone what uses libc's list of threads: `setuid` and its kin, and `raise`.
+pub(crate) fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Forked> {
+    let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
+    let exit_signal = u64::from(libc::SIGCHLD.cast_unsigned());
+    let mut pidfd: c_int = -1;
+    let result = match cgroup {
+        // Container runtimes hide clone3 from their guests, so it is used only where it must be.
+        // SAFETY: with no stack and no CLONE_VM this is `fork`. The third argument receives the
+        // pidfd on both architectures, and is live.
+        None => unsafe {
+            libc::syscall(libc::SYS_clone, flags | exit_signal, 0, &raw mut pidfd, 0, 0)
+        },
+        Some(cgroup) => {
+            // SAFETY: `clone_args` holds only integers.
+            let mut args: libc::clone_args = unsafe { std::mem::zeroed() };
+            args.flags = flags | CLONE_INTO_CGROUP;
+            args.pidfd = (&raw mut pidfd).expose_provenance() as u64;
+            args.exit_signal = exit_signal;
+            args.cgroup = cgroup.as_raw_fd().cast_unsigned().into();
+            // SAFETY: as above, and `args` is a live value of the size that is passed.
+            unsafe { libc::syscall(libc::SYS_clone3, &raw mut args, size_of_val(&args)) }
+        }
+    };
+    Ok(match i32::try_from(check(result)?).ok().and_then(Pid::from_raw) {
+        // SAFETY: the kernel has just made this descriptor, for the parent alone.
+        Some(pid) => Forked::Parent { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } },
+        None => Forked::Child,
+    })
+}
+
+/// Runs `child` in a new process that borrows this one's memory and descriptors, and returns
+/// when it has executed a program or exited. What `child` stored until then is ours to read.
+///
+/// `child` should not allocate: it can be killed at any point, and the heap is shared.
+pub(crate) fn vfork(extra_flags: c_int, mut child: &mut dyn FnMut()) -> io::Result<Pid> {
+    extern "C" fn enter(child: *mut c_void) -> c_int {
+        // SAFETY: this is the pointer made below, and its owner is suspended until we are done.
+        let child = unsafe { &mut *child.cast::<&mut dyn FnMut()>() };
+        child();
+        0
+    }
+
+    let mut stack = Box::<[u128]>::new_uninit_slice(4096);
+    let top = stack.as_mut_ptr_range().end.cast();
+    let flags = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES | libc::SIGCHLD;
+    // SAFETY: the stack is aligned, and at 64 KiB is ample for the few calls that a child makes.
+    // CLONE_VFORK suspends us, so the stack outlives its use and memory has one user at a time.
+    let pid =
+        check(unsafe { libc::clone(enter, top, flags | extra_flags, (&raw mut child).cast()) })?;
+    Pid::from_raw(pid).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// A list of C strings in the form that `execve` takes.
+pub(crate) struct StringArray {
+    _strings: Vec<CString>,
+    pointers: Vec<*const c_char>,
+}
+
+impl FromIterator<CString> for StringArray {
+    fn from_iter<I: IntoIterator<Item = CString>>(strings: I) -> Self {
+        let strings: Vec<_> = strings.into_iter().collect();
+        let pointers = strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
+        Self { _strings: strings, pointers }
+    }
+}
+
+/// `execve`, with `token` in the arguments that only a filter looks at. Returns only on failure.
+pub(crate) fn execute(
+    path: &CStr,
+    args: &StringArray,
+    env: &StringArray,
+    token: [u64; 2],
+) -> io::Error {
+    let (args, env) = (args.pointers.as_ptr(), env.pointers.as_ptr());
+    // SAFETY: the path is a C string, and both arrays are null-terminated lists of live ones.
+    unsafe {
+        libc::syscall(libc::SYS_execve, path.as_ptr(), args, env, 0usize, token[0], token[1])
+    };
+    io::Error::last_os_error()
+}
+
+/// Exits at once, running no destructor and flushing nothing. `token` is as for [`execute`].
+pub(crate) fn exit_with_token(status: c_int, token: [u64; 2]) -> ! {
+    loop {
+        // SAFETY: the call takes no pointer.
+        unsafe {
+            libc::syscall(libc::SYS_exit_group, status, 0usize, 0usize, 0usize, token[0], token[1])
+        };
+    }
+}
+
+pub(crate) fn exit(status: c_int) -> ! {
+    exit_with_token(status, [0; 2])
+}
+
+/// What a child, and the descendants that it waited for, used.
+pub(crate) struct Reaped {
+    pub cpu_time: Duration,
+    pub largest_resident_bytes: u64,
+}
+
+pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
+    let mut status = 0;
+    let mut usage = MaybeUninit::<libc::rusage>::uninit();
+    loop {
+        // SAFETY: both pointers are to live values of the right types.
+        match check(unsafe {
+            libc::wait4(pid.as_raw_pid(), &raw mut status, 0, usage.as_mut_ptr())
+        }) {
+            Ok(_) => break,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+    // SAFETY: a successful `wait4` fills it.
+    let usage = unsafe { usage.assume_init() };
+    let duration = |time: libc::timeval| {
+        Duration::from_micros((time.tv_sec * 1_000_000 + time.tv_usec).cast_unsigned())
+    };
+    Ok(Reaped {
+        cpu_time: duration(usage.ru_utime) + duration(usage.ru_stime),
+        largest_resident_bytes: usage.ru_maxrss.cast_unsigned() * 1024,
+    })
+}
+
+/// Closes every descriptor from `first` up, but those in `keep`.
+///
+/// For a forked child that never returns to the code that owns the others.
+pub(crate) fn close_all_from(first: u32, keep: &[BorrowedFd]) -> io::Result<()> {
+    let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().cast_unsigned()).collect();
+    kept.sort_unstable();
+    let mut next = first;
+    for bound in kept.into_iter().chain([u32::MAX]) {
+        if next < bound {
+            // SAFETY: the call takes no pointer, and by contract the owners are never used again.
+            check(unsafe { libc::syscall(libc::SYS_close_range, next, bound - 1, 0) })?;
+        }
+        next = next.max(bound.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Blanks the arguments and environment that `/proc/PID` shows, and leaves `title` in their place.
+///
+/// For a forked child that reads neither again.
+pub(crate) fn forget_invocation(title: &CStr) {
+    unsafe extern "C" {
+        static program_invocation_name: *mut c_char;
+        static environ: *const *mut c_char;
+    }
+    let length: usize = std::env::args_os().map(|arg| arg.len() + 1).sum();
+    // SAFETY: the kernel lays the arguments out one after another, in writable memory, from the
+    // one that libc calls `program_invocation_name`; `length` is their size. `environ` is a
+    // null-terminated list of writable C strings, since we never call `putenv`. No other thread
+    // exists, and no reference to either is held.
+    unsafe {
+        program_invocation_name.write_bytes(0, length);
+        program_invocation_name
+            .copy_from(title.as_ptr(), title.count_bytes().min(length.saturating_sub(1)));
+        let mut entry = environ;
+        while !entry.is_null() && !(*entry).is_null() {
+            (*entry).write_bytes(0, libc::strlen(*entry));
+            entry = entry.add(1);
+        }
+    }
+}

@@ -1,0 +1,122 @@
+//! Seccomp, the capability bounding set, key rings, and Landlock's version.
+
+use std::{
+    io,
+    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    ptr,
+};
+
+use super::check;
+
+fn set_filter(program: &[u8], flags: libc::c_ulong) -> io::Result<libc::c_long> {
+    let instructions = program.len() / size_of::<libc::sock_filter>();
+    let program = libc::sock_fprog {
+        len: instructions.try_into().map_err(|_| io::ErrorKind::InvalidInput)?,
+        filter: program.as_ptr().cast_mut().cast(),
+    };
+    // SAFETY: the kernel only reads, and no more than `len` instructions, which the slice holds.
+    check(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+    })
+}
+
+/// Puts this thread, and all that it starts, under a compiled filter.
+pub(crate) fn load_filter(program: &[u8]) -> io::Result<()> {
+    set_filter(program, 0).map(drop)
+}
+
+/// As [`load_filter`], for a filter that notifies. Fails with `EBUSY` under another such filter.
+pub(crate) fn load_filter_with_listener(program: &[u8]) -> io::Result<OwnedFd> {
+    let fd = set_filter(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
+    let fd = fd.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    // SAFETY: the kernel has just made this descriptor.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+/// A system call that waits for its answer.
+pub(crate) struct Notification {
+    id: u64,
+    pub number: u32,
+    pub arguments: [u64; 6],
+}
+
+/// The supervisor's end of a filter that notifies.
+pub(crate) struct Listener(pub OwnedFd);
+
+impl Listener {
+    /// Takes the call that `poll` announced, unless it has since been interrupted.
+    pub(crate) fn receive(&self) -> io::Result<Option<Notification>> {
+        // SAFETY: the structure holds only integers, and the kernel wants it zeroed.
+        let mut call: libc::seccomp_notif = unsafe { std::mem::zeroed() };
+        // SAFETY: the request writes one `seccomp_notif`.
+        let result = unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut call)
+        };
+        Ok(unless_withdrawn(check(result))?.map(|_| Notification {
+            id: call.id,
+            number: call.data.nr.cast_unsigned(),
+            arguments: call.data.args,
+        }))
+    }
+
+    pub(crate) fn fail(&self, call: &Notification, errno: i32) -> io::Result<()> {
+        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };
+        // SAFETY: the request reads one `seccomp_notif_resp`.
+        let result = unsafe {
+            libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)
+        };
+        unless_withdrawn(check(result)).map(drop)
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn unless_withdrawn<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.raw_os_error() == Some(libc::ENOENT) => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Drops from the bounding set every capability whose bit `keep` lacks.
+///
+/// Goes by number until the kernel knows no more, so one newer than this program is dropped too.
+pub(crate) fn narrow_bounding_set(keep: u64) -> io::Result<()> {
+    for number in (0..64u64).filter(|number| keep & (1 << number) == 0) {
+        // SAFETY: the call takes no pointer.
+        match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, number, 0usize, 0usize, 0usize) }) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) && number > 0 => break,
+            other => other?,
+        };
+    }
+    Ok(())
+}
+
+/// Swaps the caller's session key ring for a new, empty one.
+pub(crate) fn join_new_keyring() -> io::Result<()> {
+    // SAFETY: a null name asks for an anonymous key ring.
+    check(unsafe {
+        libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, ptr::null::<u8>())
+    })
+    .map(drop)
+}
+
+/// The kernel's Landlock ABI, or 0 where it is missing or switched off.
+pub(crate) fn landlock_abi() -> u32 {
+    const ASK_VERSION: u32 = 1;
+    // SAFETY: with this flag the kernel reads no attributes.
+    let version = unsafe {
+        libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0usize, ASK_VERSION)
+    };
+    version.try_into().unwrap_or(0)
+}
+
+/// Moves this process into a new cgroup namespace, rooted where it now is.
+pub(crate) fn unshare_cgroup_namespace() -> io::Result<()> {
+    // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
+    check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
+}

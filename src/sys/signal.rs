@@ -1,0 +1,42 @@
+//! Signal dispositions, and signals by number.
+
+use std::{io, ptr};
+
+use super::check;
+
+/// The kernel's `struct sigaction`, whose first word is the handler. All zeroes is `SIG_DFL`.
+type KernelAction = [usize; 4];
+
+/// Bypasses libc, which refuses to touch the signals that it reserves.
+fn exchange_action(signal: i32, new: Option<&KernelAction>) -> io::Result<KernelAction> {
+    let mut old = KernelAction::default();
+    let new = new.map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: both buffers are at least as large as the kernel's structure, and the callers set
+    // no handler but the default.
+    check(unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, new, &raw mut old, 8usize) })?;
+    Ok(old)
+}
+
+pub(crate) fn restore_default(signal: i32) -> io::Result<()> {
+    exchange_action(signal, Some(&KernelAction::default())).map(drop)
+}
+
+/// An ignored signal stays ignored across `execve`, so the caller's choices must be undone.
+pub(crate) fn restore_all_defaults() -> io::Result<()> {
+    (1..=64)
+        .filter(|&signal| signal != libc::SIGKILL && signal != libc::SIGSTOP)
+        .try_for_each(restore_default)
+}
+
+pub(crate) fn is_ignored(signal: i32) -> io::Result<bool> {
+    exchange_action(signal, None).map(|action| action[0] == libc::SIG_IGN)
+}
+
+/// `kill(2)`, with its meanings for a negative `pid`. Finding no process is not an error.
+pub(crate) fn send(pid: i32, signal: i32) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    match check(unsafe { libc::kill(pid, signal) }) {
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,191 @@
+//! Text at the edges: files as people save them, and strings that are safe to print.
+
+use std::{borrow::Cow, ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
+
+use crate::error::{Error, Result};
+
+/// The largest policy, seccomp profile or env file that is read.
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Reads a file that a person wrote. `what` names it in errors.
+pub(crate) fn read_file(path: &Path, what: &str) -> Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+        .map_err(|cause| {
+            Error::input(format!("cannot read the {what} {}", path.display()))
+                .caused_by(cause)
+                .with_remedy("name a readable file")
+        })?;
+    decode(&bytes).map_err(|error| error.within(path.display()))
+}
+
+/// Decodes UTF-8 or UTF-16, and drops the byte-order mark and carriage returns.
+pub(crate) fn decode(bytes: &[u8]) -> Result<String> {
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(Error::input("the file is larger than the limit of 1 MiB")
+            .with_remedy("check that it is the right file"));
+    }
+    let text = match bytes {
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        _ => std::str::from_utf8(bytes)
+            .map_err(|error| not_unicode(&bytes[..error.valid_up_to()]))?
+            .to_owned(),
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String> {
+    let (pairs, rest) = bytes.as_chunks();
+    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+    text.ok()
+        .filter(|_| rest.is_empty())
+        .ok_or_else(|| Error::input("the file is not valid UTF-16").with_remedy("save it as UTF-8"))
+}
+
+fn not_unicode(valid_part: &[u8]) -> Error {
+    let line = valid_part.split(|&byte| byte == b'\n').count();
+    Error::input(format!("line {line} is not valid UTF-8")).with_remedy("save the file as UTF-8")
+}
+
+/// Whether a terminal would act on `c`, or reorder the text around it.
+fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Escapes whatever could move a cursor, forge a line or reorder one.
+pub(crate) fn inert(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_active) {
+        return text.into();
+    }
+    let mut escaped = String::new();
+    for c in text.chars() {
+        if is_active(c) {
+            escaped.extend(c.escape_default());
+        } else {
+            escaped.push(c);
+        }
+    }
+    escaped.into()
+}
+
+/// Quotes `word` so that a shell reads it back as one argument.
+pub(crate) fn shell_word(word: impl AsRef<OsStr>) -> String {
+    let bytes = word.as_ref().as_bytes();
+    let plain = |c: char| c.is_alphanumeric() || "/._-+:=,@%".contains(c);
+    match std::str::from_utf8(bytes) {
+        Ok(text) if !text.is_empty() && text.chars().all(plain) => text.to_owned(),
+        Ok(text) if !text.contains(is_active) => format!("'{}'", text.replace('\'', r"'\''")),
+        _ => format!("$'{}'", bytes.escape_ascii()),
+    }
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub(crate) fn nearest<'a>(
+    word: &str,
+    candidates: impl IntoIterator<Item = &'a str>,
+) -> Option<&'a str> {
+    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate))
+        .max_by(|a, b| a.0.total_cmp(&b.0))
+        .map(|(_, candidate)| candidate)
+}
+
+/// Serde for paths and arguments: a string where they are UTF-8, and their bytes where not.
+pub(crate) mod os {
+    use std::{
+        ffi::{OsStr, OsString},
+        fmt,
+        os::unix::ffi::{OsStrExt, OsStringExt},
+    };
+
+    use serde::{Deserializer, Serialize, Serializer, de};
+
+    struct Borrowed<'a>(&'a OsStr);
+
+    impl Serialize for Borrowed<'_> {
+        fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+            match self.0.to_str() {
+                Some(text) => serializer.serialize_str(text),
+                None => serializer.collect_seq(self.0.as_bytes()),
+            }
+        }
+    }
+
+    struct Visitor;
+
+    impl<'de> de::Visitor<'de> for Visitor {
+        type Value = OsString;
+
+        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+            f.write_str("a string")
+        }
+
+        fn visit_str<E: de::Error>(self, text: &str) -> Result<OsString, E> {
+            Ok(text.into())
+        }
+
+        fn visit_seq<A: de::SeqAccess<'de>>(self, mut seq: A) -> Result<OsString, A::Error> {
+            let mut bytes = Vec::new();
+            while let Some(byte) = seq.next_element()? {
+                bytes.push(byte);
+            }
+            Ok(OsString::from_vec(bytes))
+        }
+    }
+
+    pub(crate) fn serialize<S: Serializer>(
+        value: &impl AsRef<OsStr>,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        Borrowed(value.as_ref()).serialize(serializer)
+    }
+
+    pub(crate) fn deserialize<'de, D: Deserializer<'de>, T: From<OsString>>(
+        deserializer: D,
+    ) -> Result<T, D::Error> {
+        deserializer.deserialize_any(Visitor).map(T::from)
+    }
+
+    pub(crate) fn serialize_list<S: Serializer>(
+        values: &[impl AsRef<OsStr>],
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(values.iter().map(|value| Borrowed(value.as_ref())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn saved_forms_of_a_file_decode_alike() {
+        let clean = "a = \"é\"\nb = 2\n";
+        let windows = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+        let wide: Vec<u8> = windows.encode_utf16().flat_map(u16::to_le_bytes).collect();
+        assert_eq!(decode(windows.as_bytes()).unwrap(), clean);
+        assert_eq!(decode(&wide).unwrap(), clean);
+    }
+
+    #[test]
+    fn other_encodings_are_refused_by_line() {
+        let error = decode(b"one\ncaf\xe9\n").unwrap_err().to_string();
+        assert!(error.contains("line 2") && error.contains("UTF-8"), "{error}");
+    }
+
+    #[test]
+    fn escapes_and_newlines_become_text() {
+        assert_eq!(inert("a\n\x1b[2Jé\u{202e}"), r"a\n\u{1b}[2Jé\u{202e}");
+    }
+
+    #[test]
+    fn shell_words_are_quoted_only_as_needed() {
+        assert_eq!(shell_word("/a/é.txt"), "/a/é.txt");
+        assert_eq!(shell_word("it's $HOME"), r"'it'\''s $HOME'");
+        assert_eq!(shell_word("a\n'b"), r"$'a\n\'b'");
+    }
+}

@@ -1,0 +1,201 @@
+//! The sandbox's first process: confines itself step by step, then starts the command.
+
+use std::{
+    convert::Infallible,
+    io,
+    os::fd::{AsFd, OwnedFd},
+    time::Instant,
+};
+
+use nix::sys::signal::SigSet;
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    fs::OFlags,
+    process::{
+        DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal, setsid,
+    },
+    stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
+};
+
+use super::{
+    protocol::{FromInit, Handle, ToInit},
+    reaper::Reaper,
+};
+use crate::{
+    confine::{
+        cgroup::Cgroups,
+        command::{Command, Spawned},
+        identity::HostUser,
+        landlock::{Abi, Rules},
+        namespaces, privileges,
+        procfs::Procfs,
+        rootfs, terminal,
+    },
+    error::{Error, ErrorKind, Result, Step},
+    plan::{Namespace, Plan},
+    sys::{
+        self,
+        channel::{Channel, MAX_DESCRIPTORS},
+    },
+    tier::{End, Stdio},
+};
+
+const TITLE: &std::ffi::CStr = c"agentbox-init";
+
+pub(super) struct Init<'a> {
+    pub plan: &'a Plan,
+    pub procfs: Procfs,
+    pub user: HostUser,
+    pub cgroups: &'a Cgroups,
+    pub landlock: Abi,
+    pub command: Command,
+    pub stdio: Stdio,
+    pub expiry: Instant,
+}
+
+impl Init<'_> {
+    /// When this process exits, the kernel kills every other one in the sandbox.
+    pub(super) fn run(self, channel: &Channel) -> ! {
+        // Unwinding would run the supervisor's destructors here.
+        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+        let Err(error) = self.serve(channel);
+        // If this fails the supervisor is gone, and nobody is left to tell.
+        let _ = channel.send(&FromInit::Failed(error));
+        sys::process::exit(1)
+    }
+
+    fn serve(mut self, channel: &Channel) -> Result<Infallible> {
+        let plan = self.plan;
+        self.detach_from_caller(channel)?;
+        let warning = privileges::leave_keyring(
+            plan.seccomp.profile.is_none() && plan.seccomp.allow.is_empty(),
+        )?;
+        self.configure_namespaces()?;
+
+        let mut rules = Rules::new(self.landlock)?;
+        let root = rootfs::enter(&plan.mounts, std::mem::take(&mut self.user.trees), &mut rules)?;
+        let mut handles: Vec<_> =
+            root.scratch.into_iter().map(|(index, fd)| (Handle::Scratch(index), fd)).collect();
+        match sys::fs::open_beneath(&root.proc, "sysvipc/shm", OFlags::RDONLY) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            file => {
+                handles.push((Handle::SharedSegments, file.step("open /proc/sysvipc/shm")?.into()))
+            }
+        }
+        handles.push((Handle::Proc, root.proc));
+        let slave = install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
+        hand_over(channel, handles)?;
+
+        privileges::drop_all_but(&plan.process.capabilities)?;
+        rootfs::change_directory(&plan.process.cwd)?;
+        rules.enforce()?;
+        // The caller's leaked descriptors go too. `self.procfs` is among them, so must not be dropped.
+        std::mem::forget(self.procfs);
+        let keep: Vec<_> = slave.iter().map(AsFd::as_fd).chain([channel.as_fd()]).collect();
+        sys::process::close_all_from(3, &keep).step("close the caller's descriptors")?;
+
+        let (pid, listener) = match self.command.spawn(slave.is_some())? {
+            Spawned::Running { pid, listener } => (pid, listener),
+            Spawned::NotExecuted { errno, program_exists } => {
+                let end = End::NotExecuted { errno, program_exists };
+                channel.send(&FromInit::Ended(end)).step("reach the supervisor")?;
+                sys::process::exit(0)
+            }
+        };
+        let supervise = || {
+            hand_over(channel, listener.map(|fd| (Handle::Listener, fd)).into_iter().collect())?;
+            channel
+                .send(&FromInit::Started { warnings: warning.into_iter().collect() })
+                .step("reach the supervisor")?;
+            // The command's stdio should close when it says so. The terminal stays open till the
+            // end, or the supervisor would take a pause in its use for that end.
+            sys::process::close_all_from(0, &keep).step("close the command's stdio")?;
+            Reaper::new(channel, pid, self.expiry)?.run()
+        };
+        supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+    }
+
+    /// Takes on the sandbox's ids, and sheds what came from the caller by `fork`.
+    fn detach_from_caller(&self, channel: &Channel) -> Result<()> {
+        die_with_supervisor(channel)?;
+        self.cgroups.join()?;
+        let inside = self.plan.process.user;
+        if self.user.is_mapped_by_parent() {
+            let Some(ToInit::Mapped) = channel.receive().step("reach the supervisor")? else {
+                return Err(Error::setup("the supervisor did not map the sandbox's user"));
+            };
+        } else {
+            self.user.map(inside, None, &self.procfs).map_err(|cause| {
+                namespaces::refusal("map the sandbox's user", cause, &self.procfs)
+            })?;
+        }
+        self.user.assume(inside)?;
+        // A change of ids has disarmed it.
+        die_with_supervisor(channel)?;
+        // Only now: the id maps of a process that is not dumpable belong to root.
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the reaper's memory")?;
+        sys::process::forget_invocation(TITLE);
+        setsid().step("leave the caller's session")?;
+        SigSet::all().thread_set_mask().step("block signals")?;
+        sys::signal::restore_all_defaults().step("reset signal dispositions")
+    }
+
+    fn configure_namespaces(&self) -> Result<()> {
+        for namespace in &self.plan.namespaces {
+            let (step, result) = match namespace {
+                Namespace::Cgroup => {
+                    ("create a cgroup namespace", sys::security::unshare_cgroup_namespace())
+                }
+                Namespace::Network => ("bring up loopback", sys::net::raise_loopback()),
+                Namespace::Uts => (
+                    "set the host name",
+                    rustix::system::sethostname(self.plan.hostname.as_bytes()).map_err(Into::into),
+                ),
+                Namespace::User | Namespace::Mount | Namespace::Pid | Namespace::Ipc => continue,
+            };
+            result.map_err(|cause| namespaces::refusal(step, cause, &self.procfs))?;
+        }
+        Ok(())
+    }
+}
+
+/// Arms the parent-death signal, and then looks whether it came too late.
+fn die_with_supervisor(channel: &Channel) -> Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL)).step("arm the parent-death signal")?;
+    let mut lifeline = [PollFd::new(channel, PollFlags::RDHUP)];
+    if poll(&mut lifeline, Some(&Timespec::default())).step("check the lifeline")? > 0 {
+        sys::process::exit(1);
+    }
+    Ok(())
+}
+
+/// Puts the command's stdio on descriptors 0 to 2. Returns its terminal, if it has one.
+fn install_stdio(
+    stdio: Stdio,
+    handles: &mut Vec<(Handle, OwnedFd)>,
+) -> io::Result<Option<OwnedFd>> {
+    let install = |[input, output, errors]: [&OwnedFd; 3]| {
+        dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(errors))
+    };
+    match stdio {
+        Stdio::Pipes(pipes) => {
+            install(pipes.each_ref())?;
+            Ok(None)
+        }
+        Stdio::Terminal(settings) => {
+            let pty = terminal::open(&settings)?;
+            install([&pty.slave; 3])?;
+            handles.push((Handle::Terminal, pty.master));
+            Ok(Some(pty.slave))
+        }
+    }
+}
+
+/// Sends descriptors to the supervisor, and keeps none.
+fn hand_over(channel: &Channel, handles: Vec<(Handle, OwnedFd)>) -> Result<()> {
+    for batch in handles.chunks(MAX_DESCRIPTORS) {
+        let (kinds, fds): (_, Vec<_>) = batch.iter().map(|(kind, fd)| (*kind, fd.as_fd())).unzip();
+        channel.send_with(&FromInit::Handles(kinds), &fds).step("reach the supervisor")?;
+    }
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Chooses what holds each limit: a cgroup, or where none is writable a named weaker mechanism.
+
+use rustix::{
+    process::getrlimit,
+    thread::{CpuSet, sched_getaffinity},
+    time::{ClockId, clock_gettime},
+};
+
+use crate::{
+    confine::{
+        cgroup::{Cgroups, Controller},
+        identity::HostUser,
+        procfs::Procfs,
+    },
+    error::{Error, Result, Step},
+    plan::{Limits, Plan, Resource, Rlimit},
+};
+
+pub(super) struct Limiter {
+    pub cgroups: Cgroups,
+    limits: Limits,
+}
+
+impl Limiter {
+    pub(super) fn new(
+        plan: &Plan,
+        user: &HostUser,
+        procfs: &Procfs,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let cgroups = Cgroups::create(&plan.limits, plan.strict, procfs, warnings)?;
+        let limiter = Self { cgroups, limits: plan.limits };
+        let weak: Vec<_> = Controller::ALL
+            .into_iter()
+            .filter(|&c| limiter.is_weak(c))
+            .map(Controller::name)
+            .collect();
+        if plan.strict && !weak.is_empty() {
+            return Err(Error::setup(format!("--strict: no writable cgroup can limit {}", weak.join(", ")))
+                .with_remedy("call as root, or as a user to whom systemd delegates those controllers, or drop --strict"));
+        }
+        if user.is_real_root && limiter.is_weak(Controller::Pids) {
+            return Err(Error::setup(
+                "cannot limit processes: no cgroup is writable, and the command would run as root",
+            )
+            .with_remedy("call as an ordinary user, or from a workspace that one owns"));
+        }
+        let cpus = plan.limits.cpus;
+        if limiter.is_weak(Controller::Cpu) && !cpus.is_whole() {
+            warnings.push(format!(
+                "with no writable cgroup, --cpus {cpus} is rounded up to {}",
+                cpus.whole_cores()
+            ));
+        }
+        Ok(limiter)
+    }
+
+    pub(super) fn is_weak(&self, controller: Controller) -> bool {
+        self.cgroups.mechanism(controller).is_none()
+    }
+
+    pub(super) fn mechanism(&self, controller: Controller) -> &'static str {
+        self.cgroups.mechanism(controller).unwrap_or(match controller {
+            Controller::Memory => "watch",
+            Controller::Cpu => "affinity",
+            Controller::Pids => "rlimit",
+        })
+    }
+
+    /// The cores to which the command is bound, if that is its CPU limit.
+    pub(super) fn affinity(&self) -> Result<Option<CpuSet>> {
+        if !self.is_weak(Controller::Cpu) {
+            return Ok(None);
+        }
+        let allowed = sched_getaffinity(None).step("read the CPU affinity")?;
+        let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
+        // Start anywhere, so that sandboxes that run together do not all crowd the first core.
+        let microseconds = clock_gettime(ClockId::Monotonic).tv_nsec / 1000;
+        let first = usize::try_from(microseconds).unwrap_or(0) % cores.len();
+        let count = usize::try_from(self.limits.cpus.whole_cores()).unwrap_or(usize::MAX);
+        let mut chosen = CpuSet::new();
+        cores
+            .iter()
+            .cycle()
+            .skip(first)
+            .take(count.min(cores.len()))
+            .for_each(|&core| chosen.set(core));
+        Ok(Some(chosen))
+    }
+
+    /// The plan's resource limits, and `RLIMIT_NPROC` if that is the limit on processes.
+    pub(super) fn rlimits(&self, plan: &Plan) -> Vec<Rlimit> {
+        let mut rlimits = plan.process.rlimits.clone();
+        if self.is_weak(Controller::Pids) {
+            // The kernel counts for each user namespace, in which the reaper is one more.
+            let callers = getrlimit(Resource::Processes.kernel_name()).maximum.unwrap_or(u64::MAX);
+            let cap = callers.min(u64::from(self.limits.pids) + 1);
+            match rlimits.iter_mut().find(|rlimit| rlimit.resource == Resource::Processes) {
+                Some(rlimit) => {
+                    (rlimit.soft, rlimit.hard) = (rlimit.soft.min(cap), rlimit.hard.min(cap))
+                }
+                None => {
+                    rlimits.push(Rlimit { resource: Resource::Processes, soft: cap, hard: cap })
+                }
+            }
+        }
+        rlimits
+    }
+}

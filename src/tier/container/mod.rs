@@ -1,0 +1,112 @@
+//! The container tier: namespaces, a private root, cgroups, Landlock and seccomp on the host's kernel.
+//!
+//! Three processes take part. The supervisor stays outside. Its child, `init`, builds the sandbox
+//! from within, starts the command, and stays as PID 1 to reap and to pass on signals.
+
+mod init;
+mod limits;
+mod memory;
+mod protocol;
+mod reaper;
+mod refusals;
+mod running;
+mod watch;
+
+use std::time::Instant;
+
+use rustix::{
+    fs::fchown,
+    process::{Gid, Uid},
+    rand::{GetRandomFlags, getrandom},
+};
+
+pub(crate) use self::running::{Running, Source};
+use self::{init::Init, limits::Limiter, protocol::ToInit};
+use super::Stdio;
+use crate::{
+    confine::{cgroup, command::Command, identity, landlock::Abi, namespaces, procfs::Procfs},
+    error::{Error, Result, Step},
+    plan::Plan,
+    report::Enforced,
+    seccomp,
+    sys::{channel::Channel, process::Forked},
+};
+
+pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
+    let mut warnings = Vec::new();
+    let procfs = Procfs::open()?;
+    let landlock = choose_landlock(plan, &mut warnings)?;
+    let user = identity::choose(plan, &procfs, &mut warnings)?;
+    let limiter = Limiter::new(plan, &user, &procfs, &mut warnings)?;
+    let command = prepare_command(plan, &limiter)?;
+    let enforced = enforced(plan, &limiter, landlock, user.role);
+    if let (Stdio::Pipes(pipes), true) = (&stdio, user.is_mapped_by_parent()) {
+        // Opening /dev/stdout is checked against the pipe's owner.
+        let (uid, gid) = (Uid::from_raw(user.ids.uid), Gid::from_raw(user.ids.gid));
+        pipes
+            .iter()
+            .try_for_each(|pipe| fchown(pipe, Some(uid), Some(gid)))
+            .step("hand over the command's pipes")?;
+    }
+
+    let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
+    let Forked::Parent { pid, pidfd } =
+        namespaces::fork(&plan.namespaces, limiter.cgroups.birthplace(), &procfs)?
+    else {
+        // While this copy is open, the supervisor's death would go unnoticed.
+        drop(channel);
+        let cgroups = &limiter.cgroups;
+        Init { plan, procfs, user, cgroups, landlock, command, stdio, expiry }.run(&inits_channel)
+    };
+    drop((inits_channel, stdio));
+
+    let running = Running::new(plan, pid, pidfd, channel, limiter, enforced, warnings);
+    if user.is_mapped_by_parent() {
+        user.map(plan.process.user, Some(pid), &procfs).step("map the sandbox's user")?;
+        running.tell(ToInit::Mapped)?;
+    }
+    // `init` is busy for a while now, so this costs the run nothing.
+    cgroup::sweep();
+    Ok(running)
+}
+
+fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
+    const MISSING: &str = "the kernel has no usable Landlock";
+    let abi = Abi::best();
+    if abi.0 == 0 {
+        if plan.strict {
+            return Err(Error::setup(format!("--strict: {MISSING}")).with_remedy(
+                "use Linux 5.19 or later with `landlock` in its lsm= list, or drop --strict",
+            ));
+        }
+        warnings.push(format!("{MISSING}, so mounts alone confine files"));
+    }
+    Ok(abi)
+}
+
+fn prepare_command(plan: &Plan, limiter: &Limiter) -> Result<Command> {
+    let mut random = [[0; 8]; 2];
+    getrandom(random.as_flattened_mut(), GetRandomFlags::empty()).step("get random bytes")?;
+    let token = random.map(u64::from_ne_bytes);
+    let affinity = limiter.affinity()?;
+    let filter = seccomp::for_command(
+        &plan.seccomp,
+        seccomp::Extras { token, fixed_affinity: affinity.is_some() },
+    )?;
+    Command::new(&plan.process, limiter.rlimits(plan), affinity, filter, token)
+}
+
+fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role) -> Enforced {
+    let [memory, cpu, pids] =
+        cgroup::Controller::ALL.map(|controller| limiter.mechanism(controller).to_owned());
+    Enforced {
+        memory,
+        cpu,
+        pids,
+        seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" }.to_owned(),
+        landlock_abi: landlock.0,
+        network: plan.network.to_string(),
+        user: role.name().to_owned(),
+        host_sockets: if landlock.guards_socket_paths() { "landlock" } else { "mounts" }.to_owned(),
+    }
+}

@@ -1,0 +1,95 @@
+//! Answers the system calls that the filter refuses, and keeps count of them.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
+
+use rustix::event::PollFlags;
+
+use crate::{
+    report::{Denial, DenialKind},
+    seccomp::{self, names},
+    sys::security::{Listener, Notification},
+};
+
+/// A command that tries every socket family must not fill the supervisor's memory.
+const MAX_DISTINCT: usize = 100;
+
+pub(super) struct Refusals {
+    listener: Option<Listener>,
+    has_fixed_affinity: bool,
+    /// How often each target was refused, and whether by the floor.
+    counts: BTreeMap<(String, bool), u64>,
+}
+
+impl Refusals {
+    pub(super) fn new(has_fixed_affinity: bool) -> Self {
+        Self { listener: None, has_fixed_affinity, counts: BTreeMap::new() }
+    }
+
+    pub(super) fn listen(&mut self, listener: OwnedFd) {
+        self.listener = Some(Listener(listener));
+    }
+
+    pub(super) fn listener(&self) -> Option<BorrowedFd<'_>> {
+        self.listener.as_ref().map(AsFd::as_fd)
+    }
+
+    pub(super) fn answer(&mut self, ready: PollFlags) -> io::Result<()> {
+        // It hangs up once no process is left under the filter.
+        self.listener.take_if(|_| !ready.contains(PollFlags::IN));
+        let Some(listener) = &self.listener else { return Ok(()) };
+        let Some(call) = listener.receive()? else { return Ok(()) };
+        let Some(name) = names::name(call.number) else {
+            return listener.fail(&call, libc::ENOSYS);
+        };
+        listener.fail(&call, libc::EPERM)?;
+        if !self.is_harmless_probe(&name, &call) {
+            let key = (target(name, &call), seccomp::floor_stops(call.number, call.arguments));
+            if self.counts.len() < MAX_DISTINCT || self.counts.contains_key(&key) {
+                *self.counts.entry(key).or_default() += 1;
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls that libraries make on the off chance, and go on without.
+    fn is_harmless_probe(&self, name: &str, call: &Notification) -> bool {
+        let [first, _, third, ..] = call.arguments.map(low_half);
+        match name {
+            "sched_setaffinity" => self.has_fixed_affinity,
+            "socket" => {
+                (first, third)
+                    == (libc::AF_NETLINK.cast_unsigned(), libc::NETLINK_AUDIT.cast_unsigned())
+            }
+            _ => false,
+        }
+    }
+
+    pub(super) fn into_denials(self) -> Vec<Denial> {
+        let denial = |((target, by_floor), count): ((String, bool), u64)| Denial {
+            kind: DenialKind::Syscall,
+            fix: (!by_floor).then(|| format!("--allow-syscall {target}")),
+            rule: if by_floor { "seccomp floor" } else { "process.allow_syscalls" }.to_owned(),
+            target,
+            count,
+        };
+        self.counts.into_iter().map(denial).collect()
+    }
+}
+
+fn low_half(argument: u64) -> u32 {
+    u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default()
+}
+
+/// The call, with its first argument where the allow-list goes by that.
+fn target(name: String, call: &Notification) -> String {
+    match name.as_str() {
+        "socket" | "socketpair" | "personality" => {
+            format!("{name}:{}", low_half(call.arguments[0]))
+        }
+        _ => name,
+    }
+}

@@ -1,0 +1,236 @@
+//! Samples what no kernel counter reports: scratch space, and without cgroups memory and processes.
+//!
+//! The nearer the sandbox is to a limit, the sooner the next sample comes.
+
+use std::{
+    fs::File,
+    io,
+    os::fd::OwnedFd,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use rustix::fs::{AtFlags, fstatfs, statat};
+
+use super::{
+    limits::Limiter,
+    memory::{self, Meter},
+};
+use crate::{
+    confine::cgroup::Controller,
+    plan::{MountKind, Plan, Tmpfs},
+    policy::values::{Count, FromOs, Scratch, UserPath},
+    report::{Denial, DenialKind},
+    text::shell_word,
+};
+
+const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
+const SHORTEST_INTERVAL: Duration = Duration::from_micros(250);
+
+/// About as fast as a few cores can fill fresh pages.
+const BYTES_PER_MILLISECOND: u64 = 4 << 20;
+
+/// About as fast as a shell can start another.
+const TIME_PER_PROCESS: Duration = Duration::from_micros(250);
+
+/// What the kernel spends on a file in a tmpfs, which its size limit does not count.
+const BYTES_PER_INODE: u64 = 1024;
+
+struct ScratchGauge<'a> {
+    target: &'a Path,
+    tmpfs: Tmpfs,
+    mount: OwnedFd,
+    used: Gauge,
+}
+
+/// The last and the highest sample of something that has a limit.
+#[derive(Clone, Copy)]
+struct Gauge {
+    limit: u64,
+    last: u64,
+    peak: u64,
+}
+
+impl Gauge {
+    fn new(limit: u64) -> Self {
+        Self { limit, last: 0, peak: 0 }
+    }
+
+    /// Returns the room that is left, if the value is moving.
+    fn record(&mut self, value: u64) -> Option<u64> {
+        self.peak = self.peak.max(value);
+        (std::mem::replace(&mut self.last, value) != value)
+            .then(|| self.limit.saturating_sub(value))
+    }
+
+    /// A command that hits a limit may give up between two samples, so if it failed, near counts.
+    fn reached_limit(self, command_failed: bool) -> bool {
+        self.peak >= self.limit || command_failed && self.peak >= self.limit - self.limit / 10
+    }
+}
+
+pub(super) struct Watch<'a> {
+    plan: &'a Plan,
+    proc: Option<OwnedFd>,
+    segments: Option<File>,
+    scratch: Vec<ScratchGauge<'a>>,
+    memory: Option<Gauge>,
+    tasks: Option<Gauge>,
+    interval: Duration,
+    next: Option<Instant>,
+}
+
+impl<'a> Watch<'a> {
+    pub(super) fn new(plan: &'a Plan, limiter: &Limiter) -> Self {
+        Self {
+            plan,
+            proc: None,
+            segments: None,
+            scratch: Vec::new(),
+            memory: limiter
+                .is_weak(Controller::Memory)
+                .then(|| Gauge::new(plan.limits.memory.bytes())),
+            tasks: limiter.is_weak(Controller::Pids).then(|| Gauge::new(plan.limits.pids.into())),
+            interval: Duration::from_millis(4),
+            next: None,
+        }
+    }
+
+    pub(super) fn add_scratch(&mut self, index: usize, mount: OwnedFd) {
+        if let Some(planned) = self.plan.mounts.get(index)
+            && let MountKind::Tmpfs(tmpfs) = planned.kind
+        {
+            self.scratch.push(ScratchGauge {
+                target: &planned.target,
+                tmpfs,
+                mount,
+                used: Gauge::new(tmpfs.size.bytes()),
+            });
+        }
+    }
+
+    pub(super) fn add_segments(&mut self, segments: File) {
+        self.segments = Some(segments);
+    }
+
+    pub(super) fn start(&mut self, proc: OwnedFd) {
+        self.proc = Some(proc);
+        self.next = Some(Instant::now() + self.interval);
+    }
+
+    pub(super) fn next_sample(&self) -> Option<Instant> {
+        self.next
+    }
+
+    /// Returns whether the sandbox is over a memory limit that only this watch holds.
+    pub(super) fn sample(&mut self) -> io::Result<bool> {
+        let began = Instant::now();
+        // With nothing moving, the samples thin out.
+        self.interval = (self.interval * 2).min(LONGEST_INTERVAL);
+        let in_scratch = self.sample_scratch()?;
+        let Some(proc) = &self.proc else { return Ok(false) };
+        let pids = if self.memory.is_some() || self.tasks.is_some() {
+            memory::processes(proc)?
+        } else {
+            Vec::new()
+        };
+        if let Some(tasks) = &mut self.tasks {
+            // A `task` directory has two links, and one more for each thread.
+            let threads = |pid| {
+                statat(proc, format!("{pid}/task"), AtFlags::empty())
+                    .map_or(0, |stat| stat.st_nlink.saturating_sub(2))
+            };
+            if let Some(room) = tasks.record(pids.iter().map(threads).sum()) {
+                self.interval = self
+                    .interval
+                    .min(TIME_PER_PROCESS.saturating_mul(room.try_into().unwrap_or(u32::MAX)));
+            }
+        }
+        let mut is_over = false;
+        if let Some(gauge) = &mut self.memory {
+            let used = Meter { proc, segments: self.segments.as_ref(), pids: &pids, in_scratch }
+                .measure(gauge.limit)?;
+            is_over = used > gauge.limit;
+            if let Some(room) = gauge.record(used) {
+                self.interval = self.interval.min(time_to_fill(room));
+            }
+        }
+        // Measuring a large sandbox must not take a core to itself.
+        let now = Instant::now();
+        self.next = Some(
+            now + self.interval.max(SHORTEST_INTERVAL).max((now - began).min(LONGEST_INTERVAL)),
+        );
+        self.interval = self.interval.max(SHORTEST_INTERVAL);
+        Ok(is_over)
+    }
+
+    /// With every process gone, only scratch space is left to measure.
+    pub(super) fn last_sample(&mut self) -> io::Result<bool> {
+        let used = self.sample_scratch()?;
+        Ok(self.memory.as_mut().is_some_and(|gauge| {
+            gauge.record(used);
+            gauge.peak > gauge.limit
+        }))
+    }
+
+    /// Returns the memory that scratch space takes.
+    fn sample_scratch(&mut self) -> io::Result<u64> {
+        let mut total = 0;
+        for scratch in &mut self.scratch {
+            let stat = fstatfs(&scratch.mount)?;
+            let used = (stat.f_blocks - stat.f_bfree) * stat.f_bsize.cast_unsigned();
+            if let Some(room) = scratch.used.record(used) {
+                self.interval = self.interval.min(time_to_fill(room));
+            }
+            total += used + (stat.f_files - stat.f_ffree) * BYTES_PER_INODE;
+        }
+        Ok(total)
+    }
+
+    pub(super) fn peak_memory(&self) -> u64 {
+        self.memory.map_or(0, |gauge| gauge.peak)
+    }
+
+    /// The kernel keeps no count of the forks that `RLIMIT_NPROC` refuses.
+    pub(super) fn reached_process_cap(&self, command_failed: bool) -> bool {
+        // One process under a cap of one has been refused nothing.
+        self.tasks.is_some_and(|tasks| {
+            tasks.reached_limit(command_failed) && (tasks.peak > 1 || command_failed)
+        })
+    }
+
+    pub(super) fn full_scratch(&self, command_failed: bool) -> impl Iterator<Item = Denial> {
+        // One as large as the memory limit runs into that first.
+        let is_full = move |scratch: &&ScratchGauge| {
+            scratch.used.reached_limit(command_failed)
+                && scratch.tmpfs.size != self.plan.limits.memory
+        };
+        self.scratch
+            .iter()
+            .filter(is_full)
+            .map(|scratch| scratch_denial(scratch.target, scratch.tmpfs))
+    }
+}
+
+fn time_to_fill(bytes: u64) -> Duration {
+    Duration::from_millis((bytes / BYTES_PER_MILLISECOND).max(1))
+}
+
+fn scratch_denial(target: &Path, tmpfs: Tmpfs) -> Denial {
+    let larger = Scratch {
+        target: UserPath(target.into()),
+        tmpfs: Tmpfs { size: tmpfs.size.doubled(), ..tmpfs },
+    };
+    Denial {
+        kind: DenialKind::Limit,
+        target: target.to_string_lossy().into_owned(),
+        count: 1,
+        rule: "filesystem.tmpfs".to_owned(),
+        fix: Some(format!("--tmpfs {}", shell_word(larger.to_os()))),
+    }
+}
+
+pub(super) fn process_denial(plan: &Plan, count: u64) -> Denial {
+    let fix = format!("--pids-limit {}", (plan.limits.pids * 2).min(Count::MAX));
+    Denial { count, ..Denial::limit("pids", Some(fix)) }
+}
