@@ -20,6 +20,9 @@
 pub mod cli;
 mod confine;
 mod error;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod plan;
 mod policy;

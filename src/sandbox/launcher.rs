@@ -104,10 +104,14 @@ pub(super) fn command(workspace: &Path) -> Result<process::Command> {
 }
 
 fn find(workspace: &Path) -> Result<PathBuf> {
+    const REMEDY: &str = "call agentbox::init() first thing in main, or set AGENTBOX_BIN to the agentbox binary's absolute path";
     if PROGRAM_IS_LAUNCHER.load(Ordering::Relaxed) {
         return Ok("/proc/self/exe".into());
     }
     if let Some(chosen) = dirs::from_env("AGENTBOX_BIN") {
+        rustix::fs::access(&chosen, rustix::fs::Access::EXEC_OK)
+            .step(format_args!("run AGENTBOX_BIN, {}", chosen.display()))
+            .map_err(|error| error.with_remedy(REMEDY))?;
         return Ok(chosen);
     }
     // A command could have left a program of that name in its workspace, but never in a home.
@@ -129,8 +133,5 @@ fn find(workspace: &Path) -> Result<PathBuf> {
         .chain(env::split_paths(&path).filter(|dir| dir.is_absolute()))
         .map(|dir| dir.join("agentbox"))
         .find(|program| program.is_file() && is_outside(program))
-        .ok_or_else(|| {
-            Error::setup("cannot find a launcher for the sandbox")
-                .with_remedy("call agentbox::init() first thing in main, or set AGENTBOX_BIN to the agentbox binary's absolute path")
-        })
+        .ok_or_else(|| Error::setup("cannot find a launcher for the sandbox").with_remedy(REMEDY))
 }

@@ -64,6 +64,7 @@ pub(super) fn view(
         builder.add_workspace(defaulted(filesystem.workspace, "filesystem.workspace")?)?;
     builder.add_grants(settings, workspace.as_deref())?;
     base.into_iter().for_each(|mount| builder.layout.add_beneath(mount));
+    builder.layout.link_if_vacant("/var/tmp", "/tmp");
     builder.layout.alias(host.home.clone(), &host.real_home);
     builder.hide(&filesystem.hide)?;
     for file in guarded {

@@ -6,7 +6,10 @@ use std::{
 };
 
 use crate::{
-    host::paths::{self, rebase},
+    host::{
+        paths::{self, rebase},
+        system::PROGRAM_DIRS,
+    },
     plan::{Access, Bind, Mount, MountKind},
 };
 
@@ -36,7 +39,7 @@ impl Layout {
         let covered = match self.provider(&mount.target) {
             None => false,
             Some((target, _)) if target == mount.target => true,
-            // The home stays private under a grant of its parent, as does /dev/shm under none.
+            // The home stays private under a grant of its parent.
             Some((target, MountKind::Bind(bind))) if matches!(mount.kind, MountKind::Tmpfs(_)) => {
                 !rebase(&mount.target, target, &bind.source).is_dir()
             }
@@ -44,6 +47,14 @@ impl Layout {
         };
         if !covered {
             self.add(mount);
+        }
+    }
+
+    /// Adds a link, unless something is mounted at, above or beneath `path`.
+    pub(super) fn link_if_vacant(&mut self, path: &str, to: &str) {
+        let next = self.mounts.range(PathBuf::from(path)..).next();
+        if next.is_none_or(|(target, _)| !target.starts_with(path)) {
+            self.add_beneath(Mount::new(path, MountKind::Symlink { to: to.into() }));
         }
     }
 
@@ -62,10 +73,8 @@ impl Layout {
     /// Whether `path` inside leads to something of the host's.
     pub(super) fn shows_host_path(&self, path: &Path) -> bool {
         path.ancestors().any(|dir| self.aliases.contains_key(dir))
-            || matches!(
-                self.provider(path),
-                Some((_, MountKind::Bind(_) | MountKind::Symlink { .. }))
-            )
+            || matches!(self.provider(path), Some((_, MountKind::Bind(_))))
+            || paths::is_under_any(path, PROGRAM_DIRS)
     }
 
     pub(super) fn binds(&self) -> impl Iterator<Item = (&Path, &Bind)> {

@@ -19,6 +19,7 @@ const MAX_DISTINCT: usize = 100;
 
 pub(super) struct Refusals {
     listener: Option<Listener>,
+    has_hung_up: bool,
     has_fixed_affinity: bool,
     /// How often each target was refused, and whether by the floor.
     counts: BTreeMap<(String, bool), u64>,
@@ -26,21 +27,28 @@ pub(super) struct Refusals {
 
 impl Refusals {
     pub(super) fn new(has_fixed_affinity: bool) -> Self {
-        Self { listener: None, has_fixed_affinity, counts: BTreeMap::new() }
+        Self { listener: None, has_hung_up: false, has_fixed_affinity, counts: BTreeMap::new() }
     }
 
     pub(super) fn listen(&mut self, listener: OwnedFd) {
         self.listener = Some(Listener(listener));
     }
 
+    pub(super) fn are_observed(&self) -> bool {
+        self.listener.is_some()
+    }
+
     pub(super) fn listener(&self) -> Option<BorrowedFd<'_>> {
-        self.listener.as_ref().map(AsFd::as_fd)
+        self.listener.as_ref().filter(|_| !self.has_hung_up).map(AsFd::as_fd)
     }
 
     pub(super) fn answer(&mut self, ready: PollFlags) -> io::Result<()> {
         // It hangs up once no process is left under the filter.
-        self.listener.take_if(|_| !ready.contains(PollFlags::IN));
-        let Some(listener) = &self.listener else { return Ok(()) };
+        self.has_hung_up = ready.contains(PollFlags::HUP);
+        let Some(listener) = self.listener.as_ref().filter(|_| ready.contains(PollFlags::IN))
+        else {
+            return Ok(());
+        };
         let Some(call) = listener.receive()? else { return Ok(()) };
         let Some(name) = names::name(call.number) else {
             return listener.fail(&call, libc::ENOSYS);

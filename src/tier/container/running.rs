@@ -161,7 +161,7 @@ impl<'a> Running<'a> {
             }
             FromInit::Started { mut warnings } => {
                 self.warnings.append(&mut warnings);
-                if self.refusals.listener().is_none() {
+                if !self.refusals.are_observed() {
                     self.warnings.push(
                         "refused system calls go unreported: the filter could get no listener"
                             .to_owned(),

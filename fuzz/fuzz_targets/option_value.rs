@@ -1,0 +1,5 @@
+//! Feeds arbitrary bytes to the option value parser.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| agentbox::fuzzing::option_value(bytes));

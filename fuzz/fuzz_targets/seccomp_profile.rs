@@ -1,0 +1,5 @@
+//! Feeds arbitrary bytes to the seccomp profile parser.
+
+#![no_main]
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| agentbox::fuzzing::seccomp_profile(bytes));
