@@ -1,0 +1,175 @@
+//! The Rust library. Each case runs in a process of its own, which the caller starts in the workspace.
+
+use std::io::{BufRead, BufReader, Write};
+use std::process::ExitCode;
+use std::{env, fs, thread};
+
+use agentbox::{Child, Command, ErrorKind, Outcome, Policy, Stdio};
+
+use crate::harness::{Test, World, eventually, processes_in, test};
+
+macro_rules! cases {
+    ($($case:ident),* $(,)?) => { &[$((stringify!($case), $case)),*] };
+}
+
+const CASES: &[(&str, fn())] = cases![
+    output_is_captured,
+    policy_is_applied,
+    sixteen_threads_run_sandboxes,
+    command_outlives_the_thread_that_started_it,
+    signal_reaches_the_command,
+    cancel_ends_the_tree,
+    drop_ends_the_tree,
+    failed_set_up_is_an_error,
+];
+
+pub fn tests() -> Vec<Test> {
+    let embedded = |&(case, _): &(&'static str, fn())| {
+        Test::new(module_path!(), case, move |world| {
+            world.unconfined().command(&[&world.probe, "embed", case]).succeeds();
+        })
+    };
+    let others = [test!(binary_is_the_launcher_without_init), test!(tree_dies_with_the_program)];
+    CASES.iter().map(embedded).chain(others).collect()
+}
+
+/// Runs one case in this process. A failure is a panic.
+pub fn embed(case: &str) -> ExitCode {
+    match CASES.iter().find(|(name, _)| *name == case) {
+        Some((_, body)) => body(),
+        None if case == "hold" => hold(),
+        None => panic!("no such case: {case}"),
+    }
+    ExitCode::SUCCESS
+}
+
+fn binary_is_the_launcher_without_init(world: &World) {
+    let with_launcher = |launcher| {
+        let run = world.unconfined().env("AGENTBOX_BIN", launcher);
+        run.command(&[&world.probe, "embed-without-init", "output_is_captured"])
+    };
+    with_launcher(&world.agentbox).succeeds();
+    with_launcher("/absent/agentbox").fails_with("/absent/agentbox");
+}
+
+fn tree_dies_with_the_program(world: &World) {
+    let mut program = world.unconfined().command(&[&world.probe, "embed", "hold"]).spawn();
+    program.expect_line("ready");
+    assert!(processes_in(world.path("tree")).len() >= 2);
+    drop(program);
+    eventually("the tree is gone", || processes_in(world.path("tree")).is_empty());
+}
+
+fn hold() {
+    let mut child = start("sleep 600 & echo ready; wait");
+    println!("ready");
+    child.wait().unwrap();
+}
+
+fn policy(sections: &str) -> Policy {
+    Policy::from_toml(&format!("version = 1\n{sections}")).unwrap()
+}
+
+/// Starts `script` in the directory `tree`, and returns once it has printed `ready`.
+fn start(script: &str) -> Child {
+    fs::create_dir("tree").unwrap();
+    let mut child = Command::new("sh")
+        .args(["-c", script])
+        .current_dir(env::current_dir().unwrap().join("tree"))
+        .policy(&policy("[limits]\ntimeout = \"10m\""))
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut line = String::new();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut line).unwrap();
+    assert_eq!(line, "ready\n");
+    child
+}
+
+fn output_is_captured() {
+    let script = "cat; echo out; echo err >&2; exit 7";
+    let report = Command::new("sh").arg("-c").arg(script).output().unwrap();
+    assert_eq!((report.outcome, report.exit_code), (Outcome::Exited, 7));
+    assert_eq!((&*report.stdout, &*report.stderr), ("out\n", "err\n"));
+}
+
+fn policy_is_applied() {
+    let touch = |policy| Command::new("touch").arg("made").policy(&policy).output().unwrap();
+    assert!(touch(Policy::default()).stderr.contains("Read-only"));
+    assert!(!fs::exists("made").unwrap());
+    assert_eq!(touch(policy("[filesystem]\nworkspace = \"rw\"")).exit_code, 0);
+    assert!(fs::exists("made").unwrap());
+
+    let brief = policy("[limits]\ntimeout = \"200ms\"");
+    let report = Command::new("sleep").arg("600").policy(&brief).output().unwrap();
+    assert_eq!((report.outcome, report.exit_code), (Outcome::TimedOut, 124));
+}
+
+fn sixteen_threads_run_sandboxes() {
+    let open_descriptors = || fs::read_dir("/proc/self/fd").unwrap().count();
+    let before = open_descriptors();
+    thread::scope(|scope| {
+        for thread in 0..16 {
+            scope.spawn(move || {
+                for round in 0..4 {
+                    // No run may see another's output, or inherit another's descriptors.
+                    let script = format!("ls /proc/$$/fd; echo {thread}.{round}");
+                    let report = Command::new("sh").arg("-c").arg(script).output().unwrap();
+                    assert_eq!(report.stdout, format!("0\n1\n2\n{thread}.{round}\n"));
+                }
+            });
+        }
+    });
+    assert_eq!(open_descriptors(), before);
+}
+
+fn command_outlives_the_thread_that_started_it() {
+    let starter = thread::spawn(|| {
+        (start("echo ready; read status; exit $status"), rustix::thread::gettid())
+    });
+    let (mut child, thread) = starter.join().unwrap();
+    eventually("the thread is gone", || !fs::exists(format!("/proc/self/task/{thread}")).unwrap());
+    child.stdin.take().unwrap().write_all(b"7\n").unwrap();
+    let report = child.wait().unwrap();
+    assert_eq!((report.outcome, report.exit_code), (Outcome::Exited, 7));
+}
+
+fn signal_reaches_the_command() {
+    let mut child = start("trap 'exit 42' USR1; echo ready; while :; do :; done");
+    child.signal(libc::SIGUSR1).unwrap();
+    assert_eq!(child.wait().unwrap().exit_code, 42);
+}
+
+fn cancel_ends_the_tree() {
+    let mut child = start("setsid sleep 600 & echo ready; wait");
+    assert!(processes_in("tree").len() >= 2);
+    child.cancel();
+    let report = child.wait().unwrap();
+    assert_eq!((report.outcome, report.exit_code), (Outcome::Cancelled, 143));
+    assert_eq!(processes_in("tree"), []);
+}
+
+fn drop_ends_the_tree() {
+    let child = start("trap '' TERM; setsid sleep 600 & echo ready; wait");
+    assert!(processes_in("tree").len() >= 2);
+    drop(child);
+    eventually("the tree is gone", || processes_in("tree").is_empty());
+}
+
+fn failed_set_up_is_an_error() {
+    let writable = "[filesystem]\nworkspace = \"rw\"\n";
+    let touch = |name: &str, policy| Command::new("touch").arg(name).policy(&policy).output();
+    let error = touch("made", policy(&format!("{writable}read = [\"/absent\"]"))).unwrap_err();
+    assert!(error.to_string().contains("/absent"), "{error}");
+    assert_eq!(touch("made\0", policy(writable)).unwrap_err().kind(), ErrorKind::InvalidInput);
+
+    // This one fails late, inside the new namespaces.
+    let impossible = format!("{writable}[process]\nworkdir = \"/usr/absent\"");
+    let error = Command::new("true").policy(&policy(&impossible)).spawn().unwrap_err();
+    assert!(error.to_string().contains("/usr/absent"), "{error}");
+    assert!(!fs::exists("made").unwrap());
+
+    let error = Policy::from_toml("version = 1\nbogus = 1").unwrap_err();
+    assert!(error.to_string().contains("bogus"), "{error}");
+}

@@ -1,0 +1,64 @@
+//! Black-box tests: the `agentbox` binary and the library, on a real kernel.
+//!
+//! A test observes canaries (files and sockets that it makes outside the sandbox) and error codes.
+//! Each refusal is paired with a control that succeeds once permitted, so that the test can fail.
+//!
+//! | Variable | Meaning |
+//! |---|---|
+//! | `AGENTBOX_BIN` | The binary under test, instead of the one that Cargo built. |
+//! | `AGENTBOX_TEST_GUEST` | `systemd` or `plain`: run the subset for that emulated guest. |
+//! | `AGENTBOX_TEST_LANDLOCK_ABI` | The Landlock ABI that results must report. |
+//! | `CI` | A test that would be skipped fails instead. |
+//!
+//! This executable is also the program that tests run inside the sandbox (`blackbox probe`) and
+//! the program that embeds the library (`blackbox embed`).
+
+mod bad_input;
+mod files;
+mod harness;
+mod library;
+mod lifetime;
+mod limits;
+mod mounts;
+mod options;
+mod probe;
+mod process;
+mod profiles;
+mod real_work;
+mod results;
+mod sockets;
+mod stdio;
+mod syscalls;
+
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    let args: Vec<&str> = args.iter().map(String::as_str).collect();
+    match args[..] {
+        ["probe", ref rest @ ..] => return probe::main(rest),
+        ["embed-without-init", case] => return library::embed(case),
+        _ => agentbox::init(),
+    }
+    if let ["embed", case] = args[..] {
+        return library::embed(case);
+    }
+
+    let topics = [
+        bad_input::tests(),
+        files::tests(),
+        library::tests(),
+        lifetime::tests(),
+        limits::tests(),
+        mounts::tests(),
+        options::tests(),
+        process::tests(),
+        profiles::tests(),
+        real_work::tests(),
+        results::tests(),
+        sockets::tests(),
+        stdio::tests(),
+        syscalls::tests(),
+    ];
+    harness::run(topics.into_iter().flatten())
+}
