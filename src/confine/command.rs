@@ -10,7 +10,8 @@ use std::{
 use nix::sys::signal::SigSet;
 use rustix::{
     process::{self, Pid, setrlimit},
-    thread::{CpuSet, sched_setaffinity},
+    thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
+    time::{ClockId, clock_gettime},
 };
 
 use crate::{
@@ -30,7 +31,8 @@ pub(crate) struct Command {
     args: StringArray,
     env: StringArray,
     rlimits: Vec<Rlimit>,
-    affinity: Option<CpuSet>,
+    /// The number of cores to bind it to.
+    cores: Option<u64>,
     /// The filter that hands refusals to a listener, and the one that answers them itself.
     notifying_filter: Vec<u8>,
     plain_filter: Vec<u8>,
@@ -70,11 +72,23 @@ fn candidates(program: &OsStr, env: &[OsString]) -> Result<Vec<CString>> {
     std::env::split_paths(OsStr::from_bytes(path)).map(|dir| c_string(dir.join(program))).collect()
 }
 
+/// Starts from the core that the scheduler has just found idlest, which also spares a migration.
+/// On an idle machine that can be the same one each time, so one run in three starts from the next.
+fn bind_to_cores(count: u64) -> rustix::io::Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let moves_on = (clock_gettime(ClockId::Monotonic).tv_nsec / 1000) % 3 == 0;
+    let first = sched_getcpu() + usize::from(moves_on);
+    let in_turn = (first..CpuSet::MAX_CPU).chain(0..first).filter(|&core| allowed.is_set(core));
+    let mut chosen = CpuSet::new();
+    in_turn.zip(0..count).for_each(|(core, _)| chosen.set(core));
+    sched_setaffinity(None, &chosen)
+}
+
 impl Command {
     pub(crate) fn new(
         process: &Process,
         rlimits: Vec<Rlimit>,
-        affinity: Option<CpuSet>,
+        cores: Option<u64>,
         mut filter: Program,
         token: [u64; 2],
     ) -> Result<Self> {
@@ -87,7 +101,7 @@ impl Command {
             args: process.args.iter().map(c_string).collect::<Result<_>>()?,
             env: process.env.iter().map(c_string).collect::<Result<_>>()?,
             rlimits,
-            affinity,
+            cores,
             notifying_filter: filter.to_bytes(),
             plain_filter,
             token,
@@ -133,8 +147,8 @@ impl Command {
             rustix::termios::tcsetpgrp(rustix::stdio::stdin(), process::getpid())
                 .map_err(failed("take the terminal"))?;
         }
-        if let Some(cores) = &self.affinity {
-            sched_setaffinity(None, cores).map_err(failed("bind the command to its cores"))?;
+        if let Some(count) = self.cores {
+            bind_to_cores(count).map_err(failed("bind the command to its cores"))?;
         }
         for &Rlimit { resource, soft, hard } in &self.rlimits {
             let limit = process::Rlimit { current: Some(soft), maximum: Some(hard) };

@@ -13,16 +13,17 @@ fn clone_flag(namespace: Namespace) -> libc::c_int {
     match namespace {
         Namespace::User => libc::CLONE_NEWUSER,
         Namespace::Mount => libc::CLONE_NEWNS,
-        Namespace::Network => libc::CLONE_NEWNET,
         Namespace::Pid => libc::CLONE_NEWPID,
         Namespace::Ipc => libc::CLONE_NEWIPC,
         Namespace::Uts => libc::CLONE_NEWUTS,
         // It is rooted where its first process is, and that one has yet to join its v1 cgroups.
         Namespace::Cgroup => 0,
+        // The slowest by far, so it is made on another core meanwhile.
+        Namespace::Network => 0,
     }
 }
 
-/// Forks into all of `namespaces` but the cgroup namespace, which the child enters later.
+/// Forks into all of `namespaces` but the cgroup and network ones, which the child enters later.
 pub(crate) fn fork(
     namespaces: &[Namespace],
     cgroup: Option<BorrowedFd>,

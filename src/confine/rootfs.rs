@@ -8,7 +8,7 @@ use std::{
     fs::File,
     io::{self, Write},
     os::fd::{AsFd, OwnedFd},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -82,6 +82,8 @@ struct Builder<'a> {
     own_devices: Vec<u64>,
     /// Mounts that become read-only once all that lies beneath them is in place.
     to_seal: Vec<OwnedFd>,
+    /// Siblings come one after another, so this spares most look-ups.
+    last_parent: Option<(PathBuf, OwnedFd)>,
     proc: Option<OwnedFd>,
     scratch: Vec<(usize, OwnedFd)>,
 }
@@ -110,6 +112,7 @@ impl<'a> Builder<'a> {
             rules,
             own_devices: vec![device],
             to_seal: Vec::new(),
+            last_parent: None,
             proc: None,
             scratch: Vec::new(),
         })
@@ -228,14 +231,15 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn file(&self, target: &Path, content: &str) -> io::Result<()> {
-        let (dir, name) = self.own_parent(target)?;
+    fn file(&mut self, target: &Path, content: &str) -> io::Result<()> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        File::from(fs::openat(dir, name, flags, Mode::from(0o644))?).write_all(content.as_bytes())
+        let file = self
+            .in_own_parent(target, |dir, name| fs::openat(dir, name, flags, Mode::from(0o644)))?;
+        File::from(file).write_all(content.as_bytes())
     }
 
-    fn symlink(&self, target: &Path, to: &Path) -> io::Result<()> {
-        match self.own_parent(target).and_then(|(dir, name)| Ok(fs::symlinkat(to, dir, name)?)) {
+    fn symlink(&mut self, target: &Path, to: &Path) -> io::Result<()> {
+        match self.in_own_parent(target, |dir, name| fs::symlinkat(to, dir, name)) {
             // In a host directory, the host's own link is there.
             Err(error)
                 if matches!(
@@ -261,8 +265,8 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn attach(&self, tree: &OwnedFd, target: &Path) -> Result<()> {
-        let attach =
+    fn attach(&mut self, tree: &OwnedFd, target: &Path) -> Result<()> {
+        let mut attach =
             || mount::attach(tree, self.open_or_create(target, mount::is_directory(tree)?)?);
         attach().step(format_args!("mount {}", target.display())).map_err(|error| {
             match error.raw_os_error() {
@@ -291,28 +295,49 @@ impl<'a> Builder<'a> {
             .unwrap_or(Err(Errno::AGAIN))
     }
 
-    fn open_or_create(&self, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
-        match self.open(path, ResolveFlags::empty()) {
-            Err(Errno::NOENT) => {}
-            existing => return Ok(existing?),
-        }
-        let (dir, name) = self.own_parent(path)?;
-        if is_directory {
-            fs::mkdirat(&dir, name, Mode::from(0o755))?;
-        } else {
-            fs::mknodat(&dir, name, FileType::RegularFile, Mode::from(0o644), 0)?;
-        }
-        Ok(fs::openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?)
+    fn open_or_create(&mut self, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
+        let created = self.in_own_parent(path, |dir, name| {
+            let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            if !is_directory {
+                return fs::openat(
+                    dir,
+                    name,
+                    flags | OFlags::CREATE | OFlags::EXCL,
+                    Mode::from(0o644),
+                );
+            }
+            fs::mkdirat(dir, name, Mode::from(0o755))?;
+            fs::openat(dir, name, flags | OFlags::PATH, Mode::empty())
+        });
+        created.or_else(|not_created| match self.open(path, ResolveFlags::empty()) {
+            Err(Errno::NOENT) => Err(not_created),
+            existing => Ok(existing?),
+        })
     }
 
-    /// The directory that holds `path`, made if need be. `EROFS` if it is the host's.
-    fn own_parent<'p>(&self, path: &'p Path) -> io::Result<(OwnedFd, &'p OsStr)> {
+    /// Calls `create` with the directory that holds `path`, made if need be, and the name in it.
+    /// Fails with `EROFS` if that directory is the host's.
+    fn in_own_parent<T>(
+        &mut self,
+        path: &Path,
+        create: impl FnOnce(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
+    ) -> io::Result<T> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let dir = self.open_or_create(parent, true)?;
-        if !self.own_devices.contains(&fs::fstat(&dir)?.st_dev) {
-            return Err(Errno::ROFS.into());
-        }
-        Ok((dir, name))
+        let dir = match self.last_parent.take() {
+            Some((last, dir)) if last == parent => dir,
+            _ => {
+                let dir = match self.open(parent, ResolveFlags::empty()) {
+                    Err(Errno::NOENT) => self.open_or_create(parent, true)?,
+                    existing => existing?,
+                };
+                if !self.own_devices.contains(&fs::fstat(&dir)?.st_dev) {
+                    return Err(Errno::ROFS.into());
+                }
+                dir
+            }
+        };
+        let (_, dir) = self.last_parent.insert((parent.to_owned(), dir));
+        Ok(create(dir, name)?)
     }
 
     fn pivot(self) -> Result<Rootfs> {

@@ -25,6 +25,9 @@ pub(crate) struct Host {
     pub home: PathBuf,
     /// The same directory, free of symbolic links.
     pub real_home: PathBuf,
+    /// The homes whose secrets matter: that one, the account's own, and the one that holds the
+    /// current directory, which is another user's when root calls through `sudo`.
+    pub homes: Vec<PathBuf>,
     /// Absent if the directory has been removed.
     pub cwd: Option<PathBuf>,
 }
@@ -37,37 +40,33 @@ impl Host {
         };
         let accounts = Accounts::read();
         let usable = |path: &PathBuf| path.is_absolute() && path.parent().is_some();
+        let own = accounts.by_uid(caller.uid).map(|account| account.home).filter(usable);
         let home = env::var_os("HOME")
             .map(|home| paths::normalise(Path::new(&home)))
             .filter(usable)
-            .or_else(|| accounts.by_uid(caller.uid).map(|account| account.home).filter(usable))
+            .or_else(|| own.clone())
             .unwrap_or_else(|| FALLBACK_HOME.into());
-        let real_home = home.canonicalize().ok().filter(usable).unwrap_or_else(|| home.clone());
-        Self { caller, accounts, home, real_home, cwd: env::current_dir().ok() }
+        let real_home = paths::real(&home).ok().filter(usable).unwrap_or_else(|| home.clone());
+        let cwd = env::current_dir().ok();
+        let homes = homes(&real_home, own, cwd.as_deref());
+        Self { caller, accounts, home, real_home, homes, cwd }
     }
 
     pub(crate) fn is_root(&self) -> bool {
         self.caller.uid == 0
     }
-
-    /// The home directories whose secrets matter: `$HOME`, the account's own, and the one that
-    /// holds the current directory, which is another user's when root calls through `sudo`.
-    pub(crate) fn homes(&self) -> Vec<PathBuf> {
-        let own = self.accounts.by_uid(self.caller.uid).map(|account| account.home);
-        let around_cwd =
-            self.cwd.iter().flat_map(|cwd| cwd.ancestors()).find(|dir| is_under_slash_home(dir));
-        let mut homes = vec![self.real_home.clone()];
-        for home in own.into_iter().chain(around_cwd.map(Path::to_owned)) {
-            if home.parent().is_some() && !homes.contains(&home) {
-                homes.extend(home.canonicalize());
-            }
-        }
-        homes
-    }
 }
 
-fn is_under_slash_home(dir: &Path) -> bool {
-    dir.parent() == Some(Path::new("/home"))
+fn homes(real_home: &Path, own: Option<PathBuf>, cwd: Option<&Path>) -> Vec<PathBuf> {
+    let around_cwd =
+        cwd.and_then(|cwd| cwd.ancestors().find(|dir| dir.parent() == Some(Path::new("/home"))));
+    let mut homes = vec![real_home.to_owned()];
+    for home in own.into_iter().chain(around_cwd.map(Path::to_owned)) {
+        if !homes.contains(&home) {
+            homes.extend(paths::real(&home));
+        }
+    }
+    homes
 }
 
 /// The running kernel's major and minor version.

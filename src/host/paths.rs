@@ -11,6 +11,8 @@ use rustix::{
     io::Errno,
 };
 
+use crate::sys;
+
 /// The kernel's own limit.
 const MAX_LINKS: usize = 40;
 
@@ -33,6 +35,14 @@ pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
     let mut links = Vec::new();
     let (path, stat) = walk(path, &mut links)?;
     Ok(Resolved { path, stat, links })
+}
+
+/// As `canonicalize`, for an absolute path, but with one look-up where there is no link in it.
+pub(crate) fn real(path: &Path) -> io::Result<PathBuf> {
+    match sys::fs::open_exact(path) {
+        Err(Errno::LOOP) => path.canonicalize(),
+        other => Ok(other.map(|_| normalise(path))?),
+    }
 }
 
 /// The links that `path` leads through, also if it leads nowhere.

@@ -2,11 +2,12 @@
 
 use std::{
     collections::BTreeSet,
+    ffi::OsStr,
     fs,
     path::{Path, PathBuf},
 };
 
-use super::{Host, dirs};
+use super::{Host, dirs, paths};
 
 /// Relative to a home directory.
 #[rustfmt::skip]
@@ -47,10 +48,10 @@ const IN_SYSTEM: &[&str] = &[
 
 /// Variables that move part of a home directory elsewhere, and the part that each moves.
 const RELOCATIONS: [(&str, &str); 4] = [
-    ("XDG_CONFIG_HOME", ".config"),
-    ("XDG_DATA_HOME", ".local/share"),
-    ("XDG_CACHE_HOME", ".cache"),
-    ("CARGO_HOME", ".cargo"),
+    ("XDG_CONFIG_HOME", ".config/"),
+    ("XDG_DATA_HOME", ".local/share/"),
+    ("XDG_CACHE_HOME", ".cache/"),
+    ("CARGO_HOME", ".cargo/"),
 ];
 
 /// The known secret locations of one caller.
@@ -65,7 +66,7 @@ pub(crate) struct Secrets {
 
 impl Secrets {
     pub(crate) fn find(host: &Host) -> Self {
-        let homes = host.homes().into_iter().map(|home| (home, ""));
+        let homes = host.homes.iter().map(|home| (home.clone(), ""));
         let moved =
             RELOCATIONS.iter().filter_map(|&(name, part)| Some((dirs::from_env(name)?, part)));
         let roots: Vec<_> = homes.chain(moved).collect();
@@ -75,12 +76,12 @@ impl Secrets {
             // One listing spares a look-up for each of the many that a home lacks.
             let Ok(entries) = fs::read_dir(root) else { continue };
             let names: BTreeSet<_> = entries.flatten().map(|entry| entry.file_name()).collect();
-            for secret in beneath(part)
-                .filter(|secret| secret.iter().next().is_some_and(|top| names.contains(top)))
-            {
+            for secret in beneath(part).filter(|secret| {
+                secret.split('/').next().is_some_and(|top| names.contains(OsStr::new(top)))
+            }) {
                 let path = root.join(secret);
-                if path.exists() {
-                    real.extend(path.canonicalize());
+                if let Ok(found) = paths::real(&path) {
+                    real.insert(found);
                     present.push(path);
                 }
             }
@@ -103,6 +104,6 @@ impl Secrets {
     }
 }
 
-fn beneath(part: &str) -> impl Iterator<Item = &'static Path> {
-    IN_HOME.iter().filter_map(move |secret| Path::new(secret).strip_prefix(part).ok())
+fn beneath(part: &str) -> impl Iterator<Item = &'static str> {
+    IN_HOME.iter().filter_map(move |secret| secret.strip_prefix(part))
 }

@@ -1,7 +1,11 @@
 //! The parts of the host's system that every sandbox sees.
 
-use std::{fs, path::Path};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+};
 
+use super::paths;
 use crate::plan::{Bind, Mount, MountKind};
 
 /// Programs and libraries. On most systems all but the first are links into it.
@@ -12,7 +16,7 @@ pub(crate) const PROGRAM_DIRS: &[&str] =
 #[rustfmt::skip]
 const ETC: &[&str] = &[
     // Finding programs and libraries
-    "alternatives", "ld.so.cache", "ld.so.conf", "ld.so.conf.d",
+    "alternatives", "ld.so.cache",
     // Tables
     "localtime", "mime.types", "os-release", "protocols", "services", "fonts",
     // Public certificates, without the private keys that lie beside them
@@ -30,23 +34,23 @@ const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 /// A read-only view of the host's programs, and of the configuration that they need.
 pub(crate) fn mounts() -> Vec<Mount> {
-    let mut mounts: Vec<_> = PROGRAM_DIRS
-        .iter()
-        .chain([&CPU_TOPOLOGY])
-        .filter_map(|dir| mirror(Path::new(dir)))
-        .collect();
+    let mut paths: Vec<PathBuf> =
+        PROGRAM_DIRS.iter().chain([&CPU_TOPOLOGY]).map(Into::into).collect();
     for entry in fs::read_dir("/etc").into_iter().flatten().flatten() {
         let name = entry.file_name();
         let Some(name) = name.to_str() else { continue };
-        let listed = ETC.iter().copied().filter(|path| path.split('/').next() == Some(name));
+        let is_in_entry = |path: &&str| {
+            path.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let listed = ETC.iter().copied().filter(is_in_entry);
         let wanted = listed.chain(name.starts_with(ETC_JAVA_PREFIX).then_some(name));
-        mounts.extend(wanted.filter_map(|path| mirror(&Path::new("/etc").join(path))));
+        paths.extend(wanted.map(|path| Path::new("/etc").join(path)));
     }
-    mounts
+    paths.into_iter().filter_map(mirror).collect()
 }
 
-fn mirror(path: &Path) -> Option<Mount> {
-    let real = path.canonicalize().ok()?;
+fn mirror(path: PathBuf) -> Option<Mount> {
+    let real = paths::real(&path).ok()?;
     // A link costs less than a mount, and some programs read where `localtime` points.
     let kind = if real != path && real.starts_with("/usr") {
         MountKind::Symlink { to: real }

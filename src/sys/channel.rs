@@ -103,8 +103,9 @@ impl Channel {
             }
         }
         (&self.0).read_exact(&mut header[received.bytes..])?;
-        let mut body = Vec::new();
-        (&self.0).take(u64::from_ne_bytes(header)).read_to_end(&mut body)?;
+        let length = u64::from_ne_bytes(header);
+        let mut body = Vec::with_capacity(length.min(4096).try_into().unwrap_or_default());
+        (&self.0).take(length).read_to_end(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, fds)))
     }
 }

@@ -1,20 +1,94 @@
-//! Network interfaces.
+//! Makes a network namespace on another core.
+//!
+//! That takes the kernel about as long as building the whole root does, and the two do not depend
+//! on each other.
 
-use std::{io, os::fd::AsRawFd};
+use std::{
+    ffi::{c_int, c_void},
+    io,
+    mem::{ManuallyDrop, MaybeUninit},
+    os::fd::{AsFd, AsRawFd, FromRawFd, IntoRawFd, OwnedFd},
+    sync::atomic::{AtomicI32, Ordering},
+};
 
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
+use rustix::{
+    io::Errno,
+    ioctl::{Opcode, Setter, ioctl},
+    net::{AddressFamily, SocketFlags, SocketType, socket_with},
+    process::Pid,
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
+};
 
-use super::check;
+use super::{check, process};
 
-/// Brings up the loopback interface of the current network namespace.
-pub(crate) fn raise_loopback() -> io::Result<()> {
-    const UP: libc::c_short = 0x1;
+const SET_FLAGS: Opcode = 0x8914;
+const GET_NAMESPACE: libc::Ioctl = 0x894c;
+const INTERFACE_UP: libc::c_short = 0x1;
+
+/// What the helper uses of our memory.
+struct Shared {
+    /// A socket in the new namespace, or a negated `errno`.
+    result: AtomicI32,
+    stack: [MaybeUninit<u128>; 2048],
+}
+
+/// A network namespace that a helper process is making.
+pub(crate) struct PendingNetwork {
+    helper: Pid,
+    /// Leaked unless the helper is known to be gone.
+    shared: ManuallyDrop<Box<Shared>>,
+}
+
+impl PendingNetwork {
+    pub(crate) fn start() -> io::Result<Self> {
+        extern "C" fn helper(result: *mut c_void) -> c_int {
+            // SAFETY: this is the pointer made below, whose target is not freed while we live.
+            let result = unsafe { &*result.cast::<AtomicI32>() };
+            result.store(
+                make().map_or_else(|errno| -errno.raw_os_error(), IntoRawFd::into_raw_fd),
+                Ordering::Release,
+            );
+            0
+        }
+
+        let result = AtomicI32::new(-libc::ECHILD);
+        let mut shared =
+            ManuallyDrop::new(Box::new(Shared { result, stack: [MaybeUninit::uninit(); _] }));
+        let top = shared.stack.as_mut_ptr_range().end.cast();
+        let flags = libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
+        // SAFETY: the helper runs beside us, on an aligned stack of its own. It touches no memory
+        // but that and one atomic: it does not allocate, and rustix uses no `errno`.
+        let pid =
+            check(unsafe { libc::clone(helper, top, flags, (&raw mut shared.result).cast()) })?;
+        Ok(Self { helper: Pid::from_raw(pid).ok_or(Errno::INVAL)?, shared })
+    }
+
+    /// Moves this process into the namespace, whose loopback interface is up.
+    pub(crate) fn enter(self) -> io::Result<()> {
+        process::reap(self.helper)?;
+        let socket = match ManuallyDrop::into_inner(self.shared).result.load(Ordering::Acquire) {
+            errno @ ..0 => return Err(io::Error::from_raw_os_error(-errno)),
+            // SAFETY: the helper made it in the table that we shared, and gave it up.
+            fd => unsafe { OwnedFd::from_raw_fd(fd) },
+        };
+        // SAFETY: the request takes no argument, and returns a new descriptor.
+        let namespace =
+            unsafe { OwnedFd::from_raw_fd(check(libc::ioctl(socket.as_raw_fd(), GET_NAMESPACE))?) };
+        Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
+    }
+}
+
+fn make() -> Result<OwnedFd, Errno> {
+    // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
+    unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..2].copy_from_slice(&b"lo".map(|byte| libc::c_char::from_ne_bytes([byte])));
-    let request =
-        libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: UP } };
+    let request = libc::ifreq {
+        ifr_name,
+        ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: INTERFACE_UP },
+    };
     // SAFETY: SIOCSIFFLAGS reads one `ifreq`, and uses only its name and flags.
-    check(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS, &raw const request) })
-        .map(drop)
+    unsafe { ioctl(&socket, Setter::<SET_FLAGS, _>::new(request)) }?;
+    Ok(socket)
 }

@@ -18,6 +18,7 @@ use rustix::{
 use super::{Controller, Counters, MOUNT_POINT, is_writable, warn_of_unlimited_swap};
 use crate::{
     error::{Result, Step},
+    host::paths,
     plan::{Cpus, Limits},
     sys::fs::{field, open_beneath, read_from_start, write_beneath},
 };
@@ -25,7 +26,7 @@ use crate::{
 /// The caller's own cgroup, if it may create one there. Nested limits then still hold.
 pub(super) fn parent(controller: Controller, own: &Path) -> Option<PathBuf> {
     let usual = Path::new(MOUNT_POINT).join(controller.name()).join(own.strip_prefix("/").ok()?);
-    let dir = usual.canonicalize().ok().or_else(|| {
+    let dir = paths::real(&usual).ok().or_else(|| {
         // A container mounts only its own part of the hierarchy.
         hierarchies::mountinfo_self().into_iter().find_map(|mount| {
             let holds = mount.super_opts.iter().any(|option| option == controller.name());

@@ -31,7 +31,7 @@ pub(super) fn unfit_as_workspace(
     host: &Host,
     secrets: &Secrets,
 ) -> Option<&'static str> {
-    let homes = host.homes();
+    let homes = &host.homes;
     if dir.parent().is_none() {
         Some("is the root directory")
     } else if homes.iter().any(|home| home == dir) {

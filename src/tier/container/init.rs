@@ -36,10 +36,12 @@ use crate::{
     sys::{
         self,
         channel::{Channel, MAX_DESCRIPTORS},
+        net::PendingNetwork,
     },
     tier::{End, Stdio},
 };
 
+const NETWORK_STEP: &str = "create a network namespace";
 const TITLE: &std::ffi::CStr = c"agentbox-init";
 
 pub(super) struct Init<'a> {
@@ -66,6 +68,10 @@ impl Init<'_> {
 
     fn serve(mut self, channel: &Channel) -> Result<Infallible> {
         let plan = self.plan;
+        die_with_supervisor(channel)?;
+        let network =
+            plan.namespaces.contains(&Namespace::Network).then(PendingNetwork::start).transpose();
+        let network = self.explained(NETWORK_STEP, network)?;
         self.detach_from_caller(channel)?;
         let warning = privileges::leave_keyring(
             plan.seccomp.profile.is_none() && plan.seccomp.allow.is_empty(),
@@ -86,6 +92,9 @@ impl Init<'_> {
         let slave = install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
         hand_over(channel, handles)?;
 
+        network
+            .map_or(Ok(()), PendingNetwork::enter)
+            .map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, &self.procfs))?;
         privileges::drop_all_but(&plan.process.capabilities)?;
         rootfs::change_directory(&plan.process.cwd)?;
         rules.enforce()?;
@@ -117,7 +126,6 @@ impl Init<'_> {
 
     /// Takes on the sandbox's ids, and sheds what came from the caller by `fork`.
     fn detach_from_caller(&self, channel: &Channel) -> Result<()> {
-        die_with_supervisor(channel)?;
         self.cgroups.join()?;
         let inside = self.plan.process.user;
         if self.user.is_mapped_by_parent() {
@@ -125,9 +133,7 @@ impl Init<'_> {
                 return Err(Error::setup("the supervisor did not map the sandbox's user"));
             };
         } else {
-            self.user.map(inside, None, &self.procfs).map_err(|cause| {
-                namespaces::refusal("map the sandbox's user", cause, &self.procfs)
-            })?;
+            self.explained("map the sandbox's user", self.user.map(inside, None, &self.procfs))?;
         }
         self.user.assume(inside)?;
         // A change of ids has disarmed it.
@@ -141,21 +147,20 @@ impl Init<'_> {
     }
 
     fn configure_namespaces(&self) -> Result<()> {
-        for namespace in &self.plan.namespaces {
-            let (step, result) = match namespace {
-                Namespace::Cgroup => {
-                    ("create a cgroup namespace", sys::security::unshare_cgroup_namespace())
-                }
-                Namespace::Network => ("bring up loopback", sys::net::raise_loopback()),
-                Namespace::Uts => (
-                    "set the host name",
-                    rustix::system::sethostname(self.plan.hostname.as_bytes()).map_err(Into::into),
-                ),
-                Namespace::User | Namespace::Mount | Namespace::Pid | Namespace::Ipc => continue,
-            };
-            result.map_err(|cause| namespaces::refusal(step, cause, &self.procfs))?;
+        let has = |namespace| self.plan.namespaces.contains(&namespace);
+        if has(Namespace::Cgroup) {
+            self.explained("create a cgroup namespace", sys::security::unshare_cgroup_namespace())?;
+        }
+        if has(Namespace::Uts) {
+            let named = rustix::system::sethostname(self.plan.hostname.as_bytes());
+            self.explained("set the host name", named.map_err(Into::into))?;
         }
         Ok(())
+    }
+
+    /// These are the first steps that need a capability, and so where a host's restrictions show.
+    fn explained<T>(&self, step: &str, result: io::Result<T>) -> Result<T> {
+        result.map_err(|cause| namespaces::refusal(step, cause, &self.procfs))
     }
 }
 

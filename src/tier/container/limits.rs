@@ -1,10 +1,6 @@
 //! Chooses what holds each limit: a cgroup, or where none is writable a named weaker mechanism.
 
-use rustix::{
-    process::getrlimit,
-    thread::{CpuSet, sched_getaffinity},
-    time::{ClockId, clock_gettime},
-};
+use rustix::process::getrlimit;
 
 use crate::{
     confine::{
@@ -12,7 +8,7 @@ use crate::{
         identity::HostUser,
         procfs::Procfs,
     },
-    error::{Error, Result, Step},
+    error::{Error, Result},
     plan::{Limits, Plan, Resource, Rlimit},
 };
 
@@ -67,25 +63,9 @@ impl Limiter {
         })
     }
 
-    /// The cores to which the command is bound, if that is its CPU limit.
-    pub(super) fn affinity(&self) -> Result<Option<CpuSet>> {
-        if !self.is_weak(Controller::Cpu) {
-            return Ok(None);
-        }
-        let allowed = sched_getaffinity(None).step("read the CPU affinity")?;
-        let cores: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).collect();
-        // Start anywhere, so that sandboxes that run together do not all crowd the first core.
-        let microseconds = clock_gettime(ClockId::Monotonic).tv_nsec / 1000;
-        let first = usize::try_from(microseconds).unwrap_or(0) % cores.len();
-        let count = usize::try_from(self.limits.cpus.whole_cores()).unwrap_or(usize::MAX);
-        let mut chosen = CpuSet::new();
-        cores
-            .iter()
-            .cycle()
-            .skip(first)
-            .take(count.min(cores.len()))
-            .for_each(|&core| chosen.set(core));
-        Ok(Some(chosen))
+    /// The number of cores to which the command is bound, if that is its CPU limit.
+    pub(super) fn cores(&self) -> Option<u64> {
+        self.is_weak(Controller::Cpu).then(|| self.limits.cpus.whole_cores())
     }
 
     /// The plan's resource limits, and `RLIMIT_NPROC` if that is the limit on processes.

@@ -88,12 +88,12 @@ fn prepare_command(plan: &Plan, limiter: &Limiter) -> Result<Command> {
     let mut random = [[0; 8]; 2];
     getrandom(random.as_flattened_mut(), GetRandomFlags::empty()).step("get random bytes")?;
     let token = random.map(u64::from_ne_bytes);
-    let affinity = limiter.affinity()?;
+    let cores = limiter.cores();
     let filter = seccomp::for_command(
         &plan.seccomp,
-        seccomp::Extras { token, fixed_affinity: affinity.is_some() },
+        seccomp::Extras { token, fixed_affinity: cores.is_some() },
     )?;
-    Command::new(&plan.process, limiter.rlimits(plan), affinity, filter, token)
+    Command::new(&plan.process, limiter.rlimits(plan), cores, filter, token)
 }
 
 fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role) -> Enforced {
