@@ -6,7 +6,7 @@ use std::{env, fs, thread};
 
 use agentbox::{Child, Command, ErrorKind, Outcome, Policy, Stdio};
 
-use crate::harness::{Test, World, eventually, processes_in, test};
+use crate::harness::{Test, World, confined_processes_in, eventually, processes_in, test};
 
 macro_rules! cases {
     ($($case:ident),* $(,)?) => { &[$((stringify!($case), $case)),*] };
@@ -55,7 +55,7 @@ fn binary_is_the_launcher_without_init(world: &World) {
 fn tree_dies_with_the_program(world: &World) {
     let mut program = world.unconfined().command(&[&world.probe, "embed", "hold"]).spawn();
     program.expect_line("ready");
-    assert!(processes_in(world.path("tree")).len() >= 2);
+    assert!(confined_processes_in(world.path("tree")).len() >= 2);
     drop(program);
     eventually("the tree is gone", || processes_in(world.path("tree")).is_empty());
 }
@@ -143,16 +143,16 @@ fn signal_reaches_the_command() {
 
 fn cancel_ends_the_tree() {
     let mut child = start("setsid sleep 600 & echo ready; wait");
-    assert!(processes_in("tree").len() >= 2);
+    assert!(confined_processes_in("tree").len() >= 2);
     child.cancel();
     let report = child.wait().unwrap();
     assert_eq!((report.outcome, report.exit_code), (Outcome::Cancelled, 143));
-    assert_eq!(processes_in("tree"), []);
+    assert_eq!(confined_processes_in("tree"), []);
 }
 
 fn drop_ends_the_tree() {
     let child = start("trap '' TERM; setsid sleep 600 & echo ready; wait");
-    assert!(processes_in("tree").len() >= 2);
+    assert!(confined_processes_in("tree").len() >= 2);
     drop(child);
     eventually("the tree is gone", || processes_in("tree").is_empty());
 }

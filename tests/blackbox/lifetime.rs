@@ -9,7 +9,7 @@ use std::process::Stdio;
 use rustix::process::Signal;
 
 use crate::harness::Caller::{Delegated, Root, User};
-use crate::harness::{Host, Test, World, eventually, processes_in, test};
+use crate::harness::{Host, Test, World, confined_processes_in, eventually, processes_in, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -91,7 +91,7 @@ fn command_cannot_stop_the_clock(world: &World) {
 fn tree_ends_with_the_main_command(world: &World) {
     let run = world.exec(&["--timeout", "10m"]);
     let running = run.spawn_until_ready(&format!("{DAEMON} echo ready; cat; exit 3"));
-    assert!(processes_in(&world.workspace).len() >= 3);
+    assert!(confined_processes_in(&world.workspace).len() >= 2);
     running.release().exited(3);
     assert_no_process_is_left(world);
 }
@@ -145,7 +145,7 @@ fn being_stopped_and_continued_changes_nothing(world: &World) {
 fn killing_agentbox_kills_the_tree(world: &World) {
     let run = world.exec(&["--workspace", "rw"]);
     let running = run.spawn_until_ready(&format!("{DAEMON} echo ready; sleep 600"));
-    assert!(processes_in(&world.workspace).len() >= 3);
+    assert!(confined_processes_in(&world.workspace).len() >= 2);
     running.signal(Signal::KILL);
     eventually("the tree is gone", || processes_in(&world.workspace).is_empty());
     assert_eq!(world.list("."), [""; 0]);

@@ -1,13 +1,12 @@
 //! What the command's process inherits, and what it can learn of or do to other processes.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 
 use rustix::io::ioctl_fionread;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::harness::Caller::{Root, User};
-use crate::harness::{CANARY, Run, Test, World, processes_in, status_field, test};
+use crate::harness::{CANARY, Run, Test, World, confined_processes_in, status_field, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -87,10 +86,8 @@ fn added_capability_is_the_only_one(world: &World) {
 fn root_passes_on_neither_its_ids_nor_its_groups(world: &World) {
     let run = world.exec(&["-u", "0"]).through(&["setpriv", "--groups", "0,4242"]);
     let running = run.spawn_until_ready("echo ready; read _ || true");
-    let pid_namespace = |pid: &str| fs::metadata(format!("/proc/{pid}/ns/pid")).unwrap().ino();
-    let inside: Vec<_> = processes_in(&world.workspace)
+    let inside: Vec<_> = confined_processes_in(&world.workspace)
         .into_iter()
-        .filter(|pid| pid_namespace(&pid.to_string()) != pid_namespace("self"))
         .map(|pid| world.read(&format!("/proc/{pid}/status")))
         .collect();
     running.release().exited(0);

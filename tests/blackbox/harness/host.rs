@@ -114,3 +114,11 @@ pub fn processes_in(directory: impl AsRef<Path>) -> Vec<Pid> {
         .filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
         .collect()
 }
+
+/// Those of [`processes_in`] that are inside a sandbox, which leaves out agentbox itself.
+pub fn confined_processes_in(directory: impl AsRef<Path>) -> Vec<Pid> {
+    let own = fs::read_link("/proc/self/ns/pid").unwrap();
+    let mut found = processes_in(directory);
+    found.retain(|pid| fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|ns| ns != own));
+    found
+}

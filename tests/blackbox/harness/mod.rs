@@ -6,7 +6,7 @@ mod run;
 mod suite;
 mod world;
 
-pub use host::{Caller, Host, eventually, processes_in};
+pub use host::{Caller, Host, confined_processes_in, eventually, processes_in};
 pub use output::{Report, status_field};
 pub use run::Run;
 pub(crate) use suite::test;
