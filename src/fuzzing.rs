@@ -56,7 +56,7 @@ pub fn seccomp_profile(bytes: &[u8]) {
     if let Ok(profile) = parsed {
         let _ = seccomp::for_command(
             &Seccomp { profile: Some(profile), allow: Vec::new() },
-            seccomp::Extras::default(),
+            &seccomp::Extras::default(),
         );
     }
 }

@@ -1,8 +1,13 @@
 //! The result of a run, the same on every tier and front end.
 
+use std::ffi::OsString;
+
 use serde::{Deserialize, Serialize};
 
-use crate::error::{Error, ErrorKind};
+use crate::{
+    error::{Error, ErrorKind},
+    text::shell_word,
+};
 
 const FORMAT_VERSION: u32 = 1;
 
@@ -136,6 +141,9 @@ pub struct Denial {
     pub rule: String,
     /// The narrowest options that lift the refusal, quoted for a shell. Secrets have none.
     pub fix: Option<String>,
+    /// The same, as arguments.
+    #[serde(skip)]
+    pub(crate) options: Vec<OsString>,
 }
 
 /// The files that a run changed in a copy of the workspace.
@@ -184,14 +192,32 @@ impl From<Error> for Report {
 }
 
 impl Denial {
-    /// The limit that the policy calls `limits.NAME` was hit.
-    pub(crate) fn limit(name: &str, fix: Option<String>) -> Self {
+    pub(crate) fn new(
+        kind: DenialKind,
+        target: impl Into<String>,
+        rule: impl Into<String>,
+    ) -> Self {
         Self {
-            kind: DenialKind::Limit,
-            target: name.to_owned(),
+            kind,
+            target: target.into(),
             count: 1,
-            rule: format!("limits.{name}"),
-            fix,
+            rule: rule.into(),
+            fix: None,
+            options: Vec::new(),
+        }
+    }
+
+    /// The limit that the policy calls `limits.NAME` was hit.
+    pub(crate) fn limit(name: &str) -> Self {
+        Self::new(DenialKind::Limit, name, format!("limits.{name}"))
+    }
+
+    pub(crate) fn fixed_by(self, option: &str, value: impl Into<OsString>) -> Self {
+        let value = value.into();
+        Self {
+            fix: Some(format!("{option} {}", shell_word(&value))),
+            options: vec![option.into(), value],
+            ..self
         }
     }
 }

@@ -98,52 +98,74 @@ impl Exec {
     pub(super) fn run(self) -> Result<u8> {
         let Self { command, options, output } = self;
         let host = Host::observe();
-        let mut report_file = None;
-        let attempt = || -> Result<Option<Report>> {
-            // Opened first, so that it can be guarded, and can tell of a failure to set up.
-            let report_path = output.report.as_deref().filter(|_| !output.dry_run);
-            report_file = report_path.map(|path| create_report(path, &host)).transpose()?;
-            let mut layers = options.into_layers(&host)?;
+        // Opened first, so that it can be guarded, and can tell of a failure to set up.
+        let report_path = output.report.as_deref().filter(|_| !output.dry_run);
+        let answer = match Answer::open(output.json, report_path, &host) {
+            Ok(answer) => answer,
+            Err(error) => return Answer { json: output.json, file: None }.fail(error),
+        };
+        let planned = options.into_layers(&host).and_then(|mut layers| {
             layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
-            let mut plan = policy::plan(layers, command.into_args()?, &host)?;
-            if output.dry_run {
-                return dry_run(&plan).map(|()| None);
-            }
-            // Said before the command runs, since they explain what it will find.
-            let early = if output.json { Vec::new() } else { std::mem::take(&mut plan.warnings) };
-            print::messages(early.clone());
-            let mut report = supervise::run(&plan, output.io(), None)?;
-            if !output.json {
-                print::explain(&report);
-            }
-            report.warnings.splice(..0, early);
-            Ok(Some(report))
+            policy::plan(layers, command.into_args()?, &host)
+        });
+        let done = match planned {
+            Ok(plan) if output.dry_run => dry_run(&plan).map(|()| None),
+            Ok(plan) => execute(plan, &output).map(Some),
+            Err(error) => Err(error),
         };
-        let report = match { attempt }() {
-            Ok(Some(report)) => report,
-            Ok(None) => return Ok(0),
-            Err(error) => {
-                print::messages((!output.json).then(|| error.to_string()));
-                error.into()
-            }
-        };
-        if output.json {
-            print::json(&report)?;
+        match done {
+            Ok(Some(report)) => answer.give(report),
+            Ok(None) => Ok(0),
+            Err(error) => answer.fail(error),
         }
-        let status = u8::try_from(report.exit_code).unwrap_or(FAILURE_STATUS);
-        if let Some(mut file) = report_file {
-            let without_output = Report { stdout: String::new(), stderr: String::new(), ..report };
-            file.write_all(&print::json_line(&without_output)?).step("write the report")?;
-        }
-        Ok(status)
     }
 }
 
-fn create_report(path: &Path, host: &Host) -> Result<File> {
-    policy::create_output(path, host).map_err(|error| error.within("--report"))
+fn execute(mut plan: Plan, output: &Output) -> Result<Report> {
+    if output.json {
+        return supervise::run(&plan, output.io(), None);
+    }
+    // Said before the command runs, since they explain what it will find.
+    let early = std::mem::take(&mut plan.warnings);
+    print::messages(early.clone());
+    let mut report = supervise::run(&plan, output.io(), None)?;
+    print::explain(&report);
+    report.warnings.splice(..0, early);
+    Ok(report)
+}
+
+/// Where the result goes.
+pub(super) struct Answer {
+    json: bool,
+    file: Option<File>,
+}
+
+impl Answer {
+    pub(super) fn open(json: bool, report: Option<&Path>, host: &Host) -> Result<Self> {
+        let file = report.map(|path| policy::create_output(path, host)).transpose();
+        Ok(Self { json, file: file.map_err(|error| error.within("--report"))? })
+    }
+
+    pub(super) fn fail(self, error: Error) -> Result<u8> {
+        print::messages((!self.json).then(|| error.to_string()));
+        self.give(error.into())
+    }
+
+    /// Returns the exit status.
+    fn give(self, report: Report) -> Result<u8> {
+        let written = self.file.map_or(Ok(()), |mut file| {
+            let without_output =
+                Report { stdout: String::new(), stderr: String::new(), ..report.clone() };
+            file.write_all(&print::json_line(&without_output)?).step("write the report")
+        });
+        if self.json {
+            print::json(&report)?;
+        }
+        written.map(|()| u8::try_from(report.exit_code).unwrap_or(FAILURE_STATUS))
+    }
 }
 
 fn dry_run(plan: &Plan) -> Result<()> {
-    seccomp::for_command(&plan.seccomp, seccomp::Extras::default())?;
+    seccomp::for_command(&plan.seccomp, &seccomp::Extras::default())?;
     print::pretty_json(plan)
 }

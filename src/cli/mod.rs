@@ -1,7 +1,9 @@
 //! The command line: parses, calls down, and prints the answer.
 
 mod exec;
+mod learn;
 mod options;
+mod policy;
 mod print;
 mod usage;
 
@@ -17,7 +19,7 @@ use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher};
     name = "agentbox",
     version,
     max_term_width = 100,
-    after_help = "Example: agentbox exec -- ls -l"
+    after_help = "Examples:\n  agentbox exec -- ls -l\n  agentbox exec --policy dev -- cargo test"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -28,6 +30,9 @@ struct Cli {
 enum Command {
     /// Run one command in a sandbox, on the host's own tools
     Exec(Box<exec::Exec>),
+    /// List, show, check and learn policies
+    #[command(subcommand)]
+    Policy(policy::Command),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -48,6 +53,7 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<u8> {
     match command {
         Command::Exec(exec) => exec.run(),
+        Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "agentbox", &mut script);

@@ -24,9 +24,9 @@ fn from_os<T: FromOs + Clone + Send + Sync + 'static>() -> impl TypedValueParser
     OsStringValueParser::new().try_map(|text| T::from_os(&text))
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub(super) struct Options {
-    /// A built-in policy, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
+    /// dev, build, analysis, untrusted, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<OsString>,
     /// The kind of boundary: container
@@ -35,6 +35,9 @@ pub(super) struct Options {
     /// Refuse to run unless every layer has its first-choice mechanism
     #[arg(long)]
     strict: bool,
+    /// Also report refused reads and writes, at some cost in speed
+    #[arg(long)]
+    explain: bool,
     /// What the command reaches of the network: none
     #[arg(long, value_name = "LEVEL")]
     network: Option<NetworkLevel>,
@@ -46,7 +49,7 @@ pub(super) struct Options {
     process: Process,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Files")]
 struct Files {
     /// How the current directory is shared: ro, rw or none [default: ro]
@@ -75,7 +78,7 @@ struct Files {
     rm: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Limits")]
 struct Limits {
     /// Memory and swap, scratch space included [default: 512m]
@@ -101,7 +104,7 @@ struct Limits {
     max_output: Option<Size>,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Process")]
 struct Process {
     /// Set a variable, or pass on yours; otherwise there are only PATH, HOME, LANG and TERM
@@ -167,11 +170,17 @@ impl Options {
         Ok(layers)
     }
 
+    /// What a policy file would extend, and say, to mean the same as these options.
+    pub(super) fn into_name_and_settings(self, host: &Host) -> (String, Settings) {
+        (file::chosen_name(self.policy.as_deref(), host), self.into_settings(host))
+    }
+
     fn into_settings(self, host: &Host) -> Settings {
         let Self { files, limits, process, .. } = self;
         let mut settings = Settings {
             tier: self.tier,
             strict: self.strict.then_some(true),
+            explain: self.explain.then_some(true),
             ..Settings::default()
         };
         settings.network.level = self.network;

@@ -1,7 +1,9 @@
 //! What agentbox itself prints.
 
-use std::io::{self, Write};
-
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+};
 use serde::Serialize;
 
 use crate::{
@@ -14,12 +16,20 @@ use crate::{
 /// More would bury the command's own output. The result has them all.
 const MAX_DENIALS_SHOWN: usize = 10;
 
-pub(super) fn stdout(bytes: &[u8]) -> Result<()> {
-    let mut stdout = io::stdout().lock();
-    match stdout.write_all(bytes).and_then(|()| stdout.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        other => other.step("write to stdout"),
+pub(super) fn stdout(mut bytes: &[u8]) -> Result<()> {
+    let stdout = rustix::stdio::stdout();
+    while !bytes.is_empty() {
+        match rustix::io::write(stdout, bytes) {
+            Ok(written) => bytes = &bytes[written..],
+            Err(Errno::PIPE) => break,
+            // The caller may have left it non-blocking. If the wait fails, so does the next write.
+            Err(Errno::AGAIN | Errno::INTR) => {
+                let _ = poll(&mut [PollFd::new(&stdout, PollFlags::OUT)], None);
+            }
+            Err(errno) => return Err(errno).step("write to stdout"),
+        }
     }
+    Ok(())
 }
 
 pub(super) fn json_line(value: &impl Serialize) -> Result<Vec<u8>> {
@@ -65,11 +75,14 @@ fn sentence(denial: &Denial) -> String {
         (DenialKind::Limit, "pids") => "reached the limit on processes".to_owned(),
         (DenialKind::Limit, _) => format!("{target} is full"),
         (DenialKind::Syscall, _) => format!("refused the system call {target}"),
+        (DenialKind::File, _) if rule == "guard" => {
+            format!("refused a change to {target}, which the host would obey")
+        }
         (DenialKind::File | DenialKind::Network, _) => format!("refused {target}"),
     };
     let times = if *count > 1 { format!(" {count} times") } else { String::new() };
     match &denial.fix {
-        Some(fix) => format!("{what}{times} ({rule}); to allow more: {fix}"),
+        Some(fix) => format!("{what}{times} ({rule}); to allow it: {fix}"),
         None => format!("{what}{times} ({rule})"),
     }
 }

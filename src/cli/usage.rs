@@ -1,13 +1,14 @@
 //! Answers a command line that does not parse: with help, or with one line that says why.
 
-use std::ffi::OsString;
+use std::{ffi::OsString, path::Path};
 
 use clap::error::{ContextKind, ErrorKind};
 
-use super::print;
+use super::exec::Answer;
 use crate::{
     error::{Error, Result},
-    report::{FAILURE_STATUS, Report},
+    host::Host,
+    report::FAILURE_STATUS,
 };
 
 pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
@@ -17,12 +18,20 @@ pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
         let _ = error.print();
         return Ok(if is_help { 0 } else { FAILURE_STATUS });
     }
-    let error = one_line(error, args);
-    // A caller who asked for JSON parses stdout, whatever went wrong.
-    if args.iter().take_while(|arg| *arg != "--").any(|arg| arg == "--json") {
-        return print::json(&Report::from(error)).map(|()| FAILURE_STATUS);
-    }
-    Err(error)
+    // A caller who asked for a result reads one, whatever went wrong, and not the last run's. What
+    // follows `--` is the command's; without one, a `--report` could be too, so its file is spared.
+    let options = args.split(|arg| arg == "--").next().unwrap_or_default();
+    let json = options.iter().any(|arg| arg == "--json");
+    let is_delimited = options.len() < args.len() || options.iter().any(|arg| arg == "-c");
+    let mut following = options.iter().skip(1);
+    let report = options.iter().filter_map(|arg| match following.next() {
+        next if arg == "--report" => next.map(Path::new),
+        _ => arg.to_str()?.strip_prefix("--report=").map(Path::new),
+    });
+    let host = Host::observe();
+    Answer::open(json, report.last().filter(|_| is_delimited), &host)
+        .or_else(|_| Answer::open(json, None, &host))?
+        .fail(one_line(error, args))
 }
 
 fn one_line(error: &clap::Error, args: &[OsString]) -> Error {

@@ -17,7 +17,7 @@ use rustix::{
 use crate::{
     error::{Error, Result, Step},
     plan::{Process, Rlimit},
-    seccomp::Program,
+    seccomp::{Extras, Program},
     sys::{
         self,
         process::{StringArray, execute},
@@ -37,6 +37,7 @@ pub(crate) struct Command {
     notifying_filter: Vec<u8>,
     plain_filter: Vec<u8>,
     token: [u64; 2],
+    is_traced: bool,
 }
 
 pub(crate) enum Spawned {
@@ -90,7 +91,7 @@ impl Command {
         rlimits: Vec<Rlimit>,
         cores: Option<u64>,
         mut filter: Program,
-        token: [u64; 2],
+        extras: &Extras,
     ) -> Result<Self> {
         let program =
             process.args.first().ok_or_else(|| Error::input("there is no command to run"))?;
@@ -104,7 +105,8 @@ impl Command {
             cores,
             notifying_filter: filter.to_bytes(),
             plain_filter,
-            token,
+            token: extras.token,
+            is_traced: !extras.traced.is_empty(),
         })
     }
 
@@ -153,6 +155,9 @@ impl Command {
         for &Rlimit { resource, soft, hard } in &self.rlimits {
             let limit = process::Rlimit { current: Some(soft), maximum: Some(hard) };
             setrlimit(resource.kernel_name(), limit).map_err(failed("set a resource limit"))?;
+        }
+        if self.is_traced {
+            sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
         match sys::security::load_filter_with_listener(&self.notifying_filter) {

@@ -17,7 +17,7 @@ use rustix::{
 use super::{mount, procfs::Procfs};
 use crate::{
     error::{Error, Result, Step},
-    plan::{Bind, Ids, Plan},
+    plan::{Access, Bind, Ids, Plan},
     sys,
 };
 
@@ -94,12 +94,23 @@ pub(crate) fn choose(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -
             cannot_map(other, error)
                 .with_remedy(format!("give it the owner of {}", bind.source.display()))
         })?;
+    if owner.uid == 0 {
+        let source = bind.source.display();
+        warnings.push(format!("the owner of {source} cannot be mapped, so the command runs as root, with no capabilities"));
+    }
     Ok(HostUser {
         role: Role::WorkspaceOwner,
         ids: owner,
         is_real_root: is_real_root && owner.uid == 0,
         trees,
     })
+}
+
+/// Running as root is too high a price for the few files in such a grant that only root can read.
+fn is_readable_without_root(bind: &Bind) -> bool {
+    bind.access == Access::ReadOnly
+        && bind.owner.is_some_and(|owner| owner.uid == 0)
+        && rustix::fs::stat(&bind.source).is_ok_and(|stat| stat.st_mode & 0o005 == 0o005)
 }
 
 /// A grant that the command needs to own, and why it cannot be mapped.
@@ -139,7 +150,7 @@ fn open_grants<'a>(
             }
         };
         match mapped {
-            Err(error) if bind.needs_owner => return Ok(Err((bind, error))),
+            Err(error) if bind.needs_owner && (plan.strict || !is_readable_without_root(bind)) => return Ok(Err((bind, error))),
             Err(_) => unmapped.push(format!(
                 "the owner of {} cannot be mapped, so the command reads only what anyone may read there",
                 bind.source.display()

@@ -1,16 +1,18 @@
 //! Single mounts, made and attached by descriptor.
 
 use std::{
+    fs::File,
     io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
 };
 
 use rustix::{
-    fs::{FileType, fstat},
+    fs::{FileType, Mode, OFlags, fstat, mkdirat, openat},
     mount::{
         FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
-        fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+        fsconfig_set_flag, fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
     },
+    process::fchdir,
 };
 
 use crate::{
@@ -25,7 +27,7 @@ pub(super) const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 /// On every mount but those of devices.
 pub(super) const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 
-/// A detached mount of a new file system.
+/// A detached mount of a new file system. An option with an empty value is a flag.
 pub(super) fn create(
     kind: &str,
     options: &[(&str, &str)],
@@ -33,7 +35,11 @@ pub(super) fn create(
 ) -> io::Result<OwnedFd> {
     let context = fsopen(kind, FsOpenFlags::FSOPEN_CLOEXEC)?;
     for (key, value) in options {
-        fsconfig_set_string(&context, *key, *value)?;
+        if value.is_empty() {
+            fsconfig_set_flag(&context, *key)
+        } else {
+            fsconfig_set_string(&context, *key, *value)
+        }?;
     }
     fsconfig_create(&context)?;
     Ok(fsmount(&context, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
@@ -69,7 +75,7 @@ pub(super) fn restrict(
     access: Access,
     id_map: Option<BorrowedFd>,
 ) -> io::Result<()> {
-    let attributes = if access == Access::ReadOnly { INERT | READ_ONLY } else { INERT };
+    let attributes = if access == Access::ReadWrite { INERT } else { INERT | READ_ONLY };
     restrict_mount(tree, attributes, Depth::Recursive, id_map)
 }
 
@@ -83,14 +89,14 @@ pub(super) fn is_directory(fd: impl AsFd) -> io::Result<bool> {
 }
 
 /// Mounts `place` over itself, read-only.
-pub(super) fn seal_in_place(place: impl AsFd) -> io::Result<()> {
+pub(crate) fn seal_in_place(place: impl AsFd) -> io::Result<()> {
     let tree = clone_tree(&place)?;
     restrict(tree.as_fd(), Access::ReadOnly, None)?;
     attach(tree, place)
 }
 
 /// Covers `place` with an empty, read-only directory, or with the file `empty`.
-pub(super) fn cover(place: impl AsFd, empty: impl AsFd) -> io::Result<()> {
+pub(crate) fn cover(place: impl AsFd, empty: impl AsFd) -> io::Result<()> {
     let cover = if is_directory(&place)? {
         create("tmpfs", &[("mode", "555")], INERT | NO_EXEC | READ_ONLY)?
     } else {
@@ -99,4 +105,31 @@ pub(super) fn cover(place: impl AsFd, empty: impl AsFd) -> io::Result<()> {
         file
     };
     attach(cover, place)
+}
+
+/// A writable view of `tree`, whose changes go to the attached tmpfs `layer`.
+///
+/// Old kernels take only attached mounts as layers, so `tree` is attached inside `layer`, where the
+/// view will cover it.
+pub(super) fn private_view(tree: &OwnedFd, layer: &OwnedFd) -> io::Result<OwnedFd> {
+    let mode = Mode::from(fstat(tree)?.st_mode & 0o777);
+    if !is_directory(tree)? {
+        let mut copy = File::from(openat(
+            layer,
+            "copy",
+            OFlags::CREATE | OFlags::WRONLY | OFlags::CLOEXEC,
+            mode,
+        )?);
+        io::copy(&mut File::open(format!("/proc/self/fd/{}", tree.as_raw_fd()))?, &mut copy)?;
+        return clone_tree(copy);
+    }
+    for name in ["lower", "upper", "work"] {
+        mkdirat(layer, name, mode | Mode::RWXU)?;
+    }
+    attach(tree, openat(layer, "lower", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?)?;
+    // Relative names need no escaping, whatever the real paths contain.
+    fchdir(layer)?;
+    let options =
+        [("lowerdir", "lower"), ("upperdir", "upper"), ("workdir", "work"), ("userxattr", "")];
+    create("overlay", &options, INERT)
 }

@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, Step},
-    plan::{Access, Bind, Mount, MountKind, Tmpfs},
+    plan::{Access, Bind, Mount, MountKind, Plan, Tmpfs},
     sys::{
         self,
         fs::{Depth, open_exact, restrict_mount},
@@ -51,22 +51,21 @@ const PROC_MASKED: [&str; 10] = [
 /// What the supervisor needs of the finished root.
 pub(crate) struct Rootfs {
     pub proc: OwnedFd,
+    /// The file with which hidden ones are covered.
+    pub empty: OwnedFd,
+    pub warnings: Vec<String>,
     /// Each writable tmpfs, with its index among the plan's mounts.
     pub scratch: Vec<(usize, OwnedFd)>,
 }
 
 /// `trees` holds the sources that the parent has opened, by index.
-pub(crate) fn enter(
-    mounts: &[Mount],
-    trees: Vec<Option<OwnedFd>>,
-    rules: &mut Rules,
-) -> Result<Rootfs> {
+pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules) -> Result<Rootfs> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .step("keep the sandbox's mounts from the host")?;
     let callers_umask = umask(Mode::empty());
-    let mut builder = Builder::new(rules)?;
+    let mut builder = Builder::new(rules, Tmpfs::private_layer(plan.limits.memory))?;
     let mut trees = trees.into_iter();
-    for (index, mount) in mounts.iter().enumerate() {
+    for (index, mount) in plan.mounts.iter().enumerate() {
         builder.add(index, mount, trees.next().flatten())?;
     }
     umask(callers_umask);
@@ -75,6 +74,8 @@ pub(crate) fn enter(
 
 struct Builder<'a> {
     root: OwnedFd,
+    /// The directory that /proc covers.
+    backstage: OwnedFd,
     /// What hidden files are covered with.
     empty: OwnedFd,
     rules: &'a mut Rules,
@@ -84,27 +85,32 @@ struct Builder<'a> {
     to_seal: Vec<OwnedFd>,
     /// Siblings come one after another, so this spares most look-ups.
     last_parent: Option<(PathBuf, OwnedFd)>,
+    /// What takes the changes to a private bind.
+    layer: Tmpfs,
+    warnings: Vec<String>,
     proc: Option<OwnedFd>,
     scratch: Vec<(usize, OwnedFd)>,
 }
 
 impl<'a> Builder<'a> {
-    fn new(rules: &'a mut Rules) -> Result<Self> {
+    fn new(rules: &'a mut Rules, layer: Tmpfs) -> Result<Self> {
         let make = || -> io::Result<_> {
             let root = mount::create("tmpfs", &[("mode", "755")], INERT)?;
             // Absolute paths go on leading into the old root, beneath this mount, until the pivot.
             mount::attach(&root, open_exact("/".as_ref())?)?;
             // The procfs will cover it. It needs a name, because an unlinked file cannot be bound.
-            fs::mkdirat(&root, "proc", Mode::from(0o555))?;
+            fs::mkdirat(&root, "proc", Mode::from(0o755))?;
             let empty = fs::openat(
                 &root,
                 "proc/empty",
                 OFlags::CREATE | OFlags::CLOEXEC,
                 Mode::from(0o444),
             )?;
-            Ok((fs::fstat(&root)?.st_dev, root, empty))
+            let backstage =
+                fs::openat(&root, "proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+            Ok((fs::fstat(&root)?.st_dev, root, backstage, empty))
         };
-        let (device, root, empty) = make().step("create the sandbox's root")?;
+        let (device, root, backstage, empty) = make().step("create the sandbox's root")?;
         rules.allow(root.as_fd(), Grant::Read)?;
         Ok(Self {
             root,
@@ -112,7 +118,10 @@ impl<'a> Builder<'a> {
             rules,
             own_devices: vec![device],
             to_seal: Vec::new(),
+            backstage,
             last_parent: None,
+            layer,
+            warnings: Vec::new(),
             proc: None,
             scratch: Vec::new(),
         })
@@ -122,8 +131,8 @@ impl<'a> Builder<'a> {
         let target = mount.target.as_path();
         let shown = target.display();
         match &mount.kind {
-            MountKind::Bind(bind) => self.bind(target, bind, tree),
-            MountKind::Tmpfs(tmpfs) => self.tmpfs(index, target, tmpfs),
+            MountKind::Bind(bind) => self.bind(index, target, bind, tree),
+            MountKind::Tmpfs(tmpfs) => self.tmpfs(index, target, *tmpfs),
             MountKind::Device { major, minor } => self.device(target, fs::makedev(*major, *minor)),
             MountKind::Proc => self.proc(target),
             MountKind::Devpts => {
@@ -146,10 +155,19 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn bind(&mut self, target: &Path, bind: &Bind, tree: Option<OwnedFd>) -> Result<()> {
+    fn bind(
+        &mut self,
+        index: usize,
+        target: &Path,
+        bind: &Bind,
+        tree: Option<OwnedFd>,
+    ) -> Result<()> {
         let source = bind.source.display();
         let mut tree = tree.map_or_else(|| mount::clone_source(bind), Ok)?;
         mount::restrict(tree.as_fd(), bind.access, None).step(format_args!("restrict {source}"))?;
+        if bind.access == Access::Private {
+            return self.private(index, target, bind, &tree);
+        }
         self.attach(&tree, target)?;
         if !bind.pins.is_empty() {
             tree = pin_beneath(&tree, &bind.pins)
@@ -161,14 +179,44 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn tmpfs(&mut self, index: usize, target: &Path, tmpfs: &Tmpfs) -> Result<()> {
-        let options =
-            [("size", tmpfs.size.bytes().to_string()), ("mode", format!("{:o}", tmpfs.mode))];
-        let options = options.each_ref().map(|(key, value)| (*key, value.as_str()));
-        let attributes = if tmpfs.exec { INERT } else { INERT | NO_EXEC };
-        let mount = self
-            .own_tmpfs(&options, attributes)
-            .step(format_args!("create {}", target.display()))?;
+    fn private(&mut self, index: usize, target: &Path, bind: &Bind, tree: &OwnedFd) -> Result<()> {
+        let step = format_args!("give {} a private layer", bind.source.display());
+        let layer = self.sized_tmpfs(self.layer).step(step)?;
+        // Out of sight, beneath where /proc is or will be.
+        let name = index.to_string();
+        fs::mkdirat(&self.backstage, &name, Mode::RWXU)
+            .and_then(|()| {
+                fs::openat(&self.backstage, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+            })
+            .map_err(io::Error::from)
+            .and_then(|place| mount::attach(&layer, place))
+            .step(step)?;
+        match mount::private_view(tree, &layer).step(step) {
+            Ok(view) => {
+                self.attach(&view, target)?;
+                self.rules.allow(view.as_fd(), Grant::Write)?;
+                self.scratch.push((index, layer));
+                Ok(())
+            }
+            Err(error) if bind.needs_owner => Err(error),
+            // A cache is only a convenience. overlayfs refuses one with a mount beneath it.
+            Err(error) => {
+                self.warnings.push(format!("{error}, so it starts empty"));
+                self.tmpfs(index, target, self.layer)
+            }
+        }
+    }
+
+    fn sized_tmpfs(&mut self, tmpfs: Tmpfs) -> io::Result<OwnedFd> {
+        let (size, mode) = (tmpfs.size.bytes().to_string(), format!("{:o}", tmpfs.mode));
+        self.own_tmpfs(
+            &[("size", &size), ("mode", &mode)],
+            if tmpfs.exec { INERT } else { INERT | NO_EXEC },
+        )
+    }
+
+    fn tmpfs(&mut self, index: usize, target: &Path, tmpfs: Tmpfs) -> Result<()> {
+        let mount = self.sized_tmpfs(tmpfs).step(format_args!("create {}", target.display()))?;
         self.attach(&mount, target)?;
         if tmpfs.access == Access::ReadOnly {
             self.to_seal.push(mount);
@@ -240,11 +288,11 @@ impl<'a> Builder<'a> {
 
     fn symlink(&mut self, target: &Path, to: &Path) -> io::Result<()> {
         match self.in_own_parent(target, |dir, name| fs::symlinkat(to, dir, name)) {
-            // In a host directory, the host's own link is there.
+            // In a host directory the host's own link is there, and beneath a link that one leads on.
             Err(error)
                 if matches!(
-                    error.kind(),
-                    io::ErrorKind::AlreadyExists | io::ErrorKind::ReadOnlyFilesystem
+                    error.raw_os_error(),
+                    Some(libc::EEXIST | libc::EROFS | libc::ELOOP)
                 ) =>
             {
                 Ok(())
@@ -254,7 +302,7 @@ impl<'a> Builder<'a> {
     }
 
     fn mask(&mut self, target: &Path) -> io::Result<()> {
-        let place = self.open(target, ResolveFlags::NO_SYMLINKS)?;
+        let place = self.open(target)?;
         if !mount::is_directory(&place)? {
             return mount::cover(place, &self.empty);
         }
@@ -275,6 +323,11 @@ impl<'a> Builder<'a> {
                     target.display()
                 ))
                 .with_remedy("create it there first, or choose another destination"),
+                Some(libc::ELOOP) => Error::input(format!(
+                    "the destination {} leads through a symbolic link",
+                    target.display()
+                ))
+                .with_remedy("name the real path"),
                 Some(libc::EINVAL | libc::ENOTDIR) => error.with_remedy(
                     "a directory can only be mounted on a directory, and a file on a file",
                 ),
@@ -283,16 +336,15 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn open(&self, path: &Path, resolve: ResolveFlags) -> rustix::io::Result<OwnedFd> {
-        let resolve = resolve | ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let open = || {
-            fs::openat2(&self.root, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), resolve)
-        };
-        // A rename or mount anywhere on the host makes the kernel doubt a `..` in a link.
-        std::iter::repeat_with(open)
-            .take(100)
-            .find(|result| !matches!(result, Err(Errno::AGAIN)))
-            .unwrap_or(Err(Errno::AGAIN))
+    /// Follows no link: one in a workspace could send a mount over `/proc`, or over the programs.
+    fn open(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
+        fs::openat2(
+            &self.root,
+            path,
+            OFlags::PATH | OFlags::CLOEXEC,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS,
+        )
     }
 
     fn open_or_create(&mut self, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
@@ -309,7 +361,7 @@ impl<'a> Builder<'a> {
             fs::mkdirat(dir, name, Mode::from(0o755))?;
             fs::openat(dir, name, flags | OFlags::PATH, Mode::empty())
         });
-        created.or_else(|not_created| match self.open(path, ResolveFlags::empty()) {
+        created.or_else(|not_created| match self.open(path) {
             Err(Errno::NOENT) => Err(not_created),
             existing => Ok(existing?),
         })
@@ -326,7 +378,7 @@ impl<'a> Builder<'a> {
         let dir = match self.last_parent.take() {
             Some((last, dir)) if last == parent => dir,
             _ => {
-                let dir = match self.open(parent, ResolveFlags::empty()) {
+                let dir = match self.open(parent) {
                     Err(Errno::NOENT) => self.open_or_create(parent, true)?,
                     existing => existing?,
                 };
@@ -350,15 +402,8 @@ impl<'a> Builder<'a> {
             error.with_remedy("the caller's root must be a mount of its own, which an initramfs or a chroot is not")
         })?;
         unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
-        // A link among the destinations could have put something else on top of our root, which
-        // the call above would then have detached instead.
-        let top = fs::stat("/..").step("inspect the sandbox's root")?;
-        if top.st_dev != self.own_devices[0] {
-            return Err(Error::input("a destination leads to the sandbox's root")
-                .with_remedy("choose one that is not a link"));
-        }
         let proc = self.proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
-        Ok(Rootfs { proc, scratch: self.scratch })
+        Ok(Rootfs { proc, empty: self.empty, warnings: self.warnings, scratch: self.scratch })
     }
 }
 

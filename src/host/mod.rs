@@ -2,19 +2,24 @@
 
 pub(crate) mod accounts;
 pub(crate) mod dirs;
+pub(crate) mod git;
+pub(crate) mod obeyed;
 pub(crate) mod paths;
 pub(crate) mod secrets;
 pub(crate) mod system;
+pub(crate) mod toolchains;
 
 use std::{
-    env,
+    env, fs,
+    io::Read,
+    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
 use self::accounts::Accounts;
 use crate::plan::Ids;
 
-/// The home of a caller who has none, or whose home is `/`.
+/// The home of a caller who has none, or whose home is part of the system.
 const FALLBACK_HOME: &str = "/home/sandbox";
 
 /// Who calls, and from where.
@@ -39,7 +44,14 @@ impl Host {
             gid: rustix::process::getegid().as_raw(),
         };
         let accounts = Accounts::read();
-        let usable = |path: &PathBuf| path.is_absolute() && path.parent().is_some();
+        let usable = |path: &PathBuf| {
+            // Service accounts have homes such as /bin and /dev/null.
+            let is_system = paths::is_under_any(path, &["/dev/null", "/proc", "/sys"])
+                || path == Path::new("/dev")
+                || paths::is_under_any(path, system::PROGRAM_DIRS)
+                    && (path.components().count() <= 3 || !path.is_dir());
+            path.is_absolute() && path.parent().is_some() && !is_system
+        };
         let own = accounts.by_uid(caller.uid).map(|account| account.home).filter(usable);
         let home = env::var_os("HOME")
             .map(|home| paths::normalise(Path::new(&home)))
@@ -67,6 +79,18 @@ fn homes(real_home: &Path, own: Option<PathBuf>, cwd: Option<&Path>) -> Vec<Path
         }
     }
     homes
+}
+
+/// Reads a file that a sandbox may have left: not if it is a FIFO or device, or over `limit` bytes.
+pub(crate) fn read_untrusted(path: &Path, limit: u64) -> Option<Vec<u8>> {
+    fs::metadata(path).ok().filter(|meta| meta.is_file() && meta.len() <= limit)?;
+    let file = fs::File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
+        .open(path)
+        .ok()?;
+    let mut content = Vec::new();
+    file.take(limit).read_to_end(&mut content).ok().map(|_| content)
 }
 
 /// The running kernel's major and minor version.

@@ -70,23 +70,33 @@ impl Secrets {
         let moved =
             RELOCATIONS.iter().filter_map(|&(name, part)| Some((dirs::from_env(name)?, part)));
         let roots: Vec<_> = homes.chain(moved).collect();
-        let mut present: Vec<PathBuf> = IN_SYSTEM.iter().map(PathBuf::from).collect();
-        let mut real: BTreeSet<PathBuf> = present.iter().cloned().collect();
+        let present: Vec<PathBuf> = IN_SYSTEM.iter().map(PathBuf::from).collect();
+        let mut secrets =
+            Self { roots: roots.clone(), real: present.iter().cloned().collect(), present };
         for (root, part) in &roots {
             // One listing spares a look-up for each of the many that a home lacks.
             let Ok(entries) = fs::read_dir(root) else { continue };
             let names: BTreeSet<_> = entries.flatten().map(|entry| entry.file_name()).collect();
-            for secret in beneath(part).filter(|secret| {
+            let may_exist = |secret: &&str| {
                 secret.split('/').next().is_some_and(|top| names.contains(OsStr::new(top)))
-            }) {
-                let path = root.join(secret);
-                if let Ok(found) = paths::real(&path) {
-                    real.insert(found);
-                    present.push(path);
-                }
+            };
+            secrets.add(beneath(part).filter(may_exist).map(|secret| root.join(secret)));
+        }
+        secrets
+    }
+
+    /// Adds those of `locations` that exist.
+    pub(crate) fn add(&mut self, locations: impl Iterator<Item = PathBuf>) {
+        for path in locations {
+            if let Ok(real) = paths::real(&path) {
+                self.real.insert(real);
+                self.present.push(path);
             }
         }
-        Self { roots, present, real }
+    }
+
+    pub(crate) fn any_beneath(&self, dir: &Path) -> bool {
+        self.real.iter().any(|secret| secret.starts_with(dir))
     }
 
     /// The locations that may exist on this host.
@@ -98,8 +108,13 @@ impl Secrets {
     pub(crate) fn contains(&self, path: &Path) -> bool {
         path.ancestors().any(|ancestor| self.real.contains(ancestor))
             || self.roots.iter().any(|(root, part)| {
-                path.strip_prefix(root)
-                    .is_ok_and(|rest| beneath(part).any(|secret| rest.starts_with(secret)))
+                path.strip_prefix(root).is_ok_and(|rest| {
+                    // Comparing bytes first is much quicker than comparing components.
+                    let bytes = rest.as_os_str().as_encoded_bytes();
+                    beneath(part).any(|secret| {
+                        bytes.starts_with(secret.as_bytes()) && rest.starts_with(secret)
+                    })
+                })
             })
     }
 }

@@ -9,7 +9,7 @@ use std::{ffi::OsString, path::PathBuf};
 use serde::Serialize;
 
 pub(crate) use self::{
-    mount::{Access, Bind, FileId, Mount, MountKind, Tmpfs},
+    mount::{Access, Audit, Bind, FileId, Mount, MountKind, Obeyed, Reader, Tmpfs},
     units::{Cpus, Period, Size},
 };
 use crate::text;
@@ -197,11 +197,15 @@ pub(crate) struct Plan {
     pub tier: Tier,
     /// Refuse to run unless every layer has its first-choice mechanism.
     pub strict: bool,
+    /// Observe refused accesses to files too.
+    pub explain: bool,
     pub process: Process,
     pub namespaces: Vec<Namespace>,
     pub hostname: String,
     /// The root file system, in the order in which it is built. Landlock's rules follow from it.
     pub mounts: Vec<Mount>,
+    #[serde(skip)]
+    pub audit: Audit,
     pub limits: Limits,
     pub seccomp: Seccomp,
     pub network: NetworkLevel,

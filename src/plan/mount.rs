@@ -1,6 +1,6 @@
 //! The operations that build a root file system.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use serde::Serialize;
 
@@ -58,6 +58,9 @@ pub(crate) struct Bind {
     /// Whether the command cannot do its job unless it acts as `owner`.
     #[serde(skip)]
     pub needs_owner: bool,
+    /// Whether it keeps the command from changing something that the host would obey.
+    #[serde(rename = "guard", skip_serializing_if = "std::ops::Not::not")]
+    pub is_guard: bool,
     /// Paths beneath the source that can be neither renamed nor removed, parents first.
     #[serde(serialize_with = "text::os::serialize_list", skip_serializing_if = "Vec::is_empty")]
     pub pins: Vec<PathBuf>,
@@ -70,6 +73,8 @@ pub(crate) enum Access {
     ReadOnly,
     #[serde(rename = "rw")]
     ReadWrite,
+    /// Writable, but the changes go to a layer that ends with the sandbox.
+    Private,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -91,6 +96,13 @@ pub(crate) struct Tmpfs {
     pub mode: u32,
     pub exec: bool,
     pub access: Access,
+}
+
+impl Tmpfs {
+    /// Scratch space that only the memory limit bounds.
+    pub(crate) fn private_layer(memory: Size) -> Self {
+        Self { size: memory, mode: 0o700, exec: true, access: Access::ReadWrite }
+    }
 }
 
 impl Mount {
@@ -115,6 +127,7 @@ impl Bind {
             checked: None,
             owner: None,
             needs_owner: false,
+            is_guard: false,
             pins: Vec::new(),
         }
     }
@@ -122,4 +135,28 @@ impl Bind {
     pub(crate) fn is_writable(&self) -> bool {
         self.access == Access::ReadWrite
     }
+}
+
+/// Where to look, during and after a run, for new files that the host would obey.
+#[derive(Debug, Default)]
+pub(crate) struct Audit {
+    /// The host directories that the command can write.
+    pub roots: Vec<PathBuf>,
+    pub absent: Vec<Obeyed>,
+    /// Host paths that are guarded, or that a grant names. Changes to them are no surprise.
+    pub settled: BTreeSet<PathBuf>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Obeyed {
+    pub path: PathBuf,
+    pub reader: Reader,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reader {
+    /// Which runs what the file says without asking.
+    Git,
+    /// Agents, editors and shells.
+    Tools,
 }

@@ -2,6 +2,8 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
+
 use super::serde_as_text;
 use crate::error::{Error, Result};
 
@@ -167,7 +169,22 @@ impl fmt::Display for Cpus {
 
 serde_as_text!(Size);
 serde_as_text!(Period);
-serde_as_text!(Cpus);
+
+impl Serialize for Cpus {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        if self.is_whole() {
+            serializer.serialize_u64(self.whole_cores())
+        } else {
+            serializer.serialize_f64(self.0 as f64 / 1000.0)
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Cpus {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        super::parse_scalar(from)
+    }
+}
 
 #[cfg(test)]
 mod tests {

@@ -2,7 +2,7 @@
 
 use std::{
     env,
-    ffi::OsStr,
+    ffi::{OsStr, OsString},
     path::{Path, PathBuf},
 };
 
@@ -13,9 +13,14 @@ use crate::{
     text,
 };
 
-/// The files in `policies/`.
-pub(crate) const BUILT_IN: &[(&str, &str)] =
-    &[("default", include_str!("../../policies/default.toml"))];
+/// The files in `policies/`, the default first.
+pub(crate) const BUILT_IN: &[(&str, &str)] = &[
+    ("default", include_str!("../../policies/default.toml")),
+    ("dev", include_str!("../../policies/dev.toml")),
+    ("build", include_str!("../../policies/build.toml")),
+    ("analysis", include_str!("../../policies/analysis.toml")),
+    ("untrusted", include_str!("../../policies/untrusted.toml")),
+];
 
 const MAX_EXTENDS_DEPTH: usize = 16;
 
@@ -32,18 +37,37 @@ pub(super) fn defaults() -> Result<Settings> {
     parse(BUILT_IN[0].1).map_err(|error| error.within("the built-in policy `default`"))
 }
 
+const VARIABLE: &str = "AGENTBOX_POLICY";
+
+fn from_env() -> Option<OsString> {
+    env::var_os(VARIABLE).filter(|name| !name.is_empty())
+}
+
 /// The policy that `--policy` names, else the environment's, else the user's default.
+fn chosen(flag: Option<&OsStr>, host: &Host) -> OsString {
+    let user_default = || user_default(host).map(Into::into);
+    flag.map(Into::into)
+        .or_else(from_env)
+        .or_else(user_default)
+        .unwrap_or_else(|| BUILT_IN[0].0.into())
+}
+
 pub(crate) fn choose(flag: Option<&OsStr>, host: &Host) -> Result<Loaded> {
-    if let Some(name) = flag {
-        return load(name, host);
-    }
-    if let Some(name) = env::var_os("AGENTBOX_POLICY").filter(|name| !name.is_empty()) {
-        return load(&name, host).map_err(|error| error.within("AGENTBOX_POLICY"));
-    }
-    match user_default(host) {
-        Some(file) => load(file.as_os_str(), host),
-        None => Ok(Loaded::default()),
-    }
+    let is_from_env = flag.is_none() && from_env().is_some();
+    load(&chosen(flag, host), host)
+        .map_err(|error| if is_from_env { error.within(VARIABLE) } else { error })
+}
+
+/// The chosen policy, as `extends` would name it from anywhere.
+pub(crate) fn chosen_name(flag: Option<&OsStr>, host: &Host) -> String {
+    let name = PathBuf::from(chosen(flag, host));
+    if names_file(&name) { current_dir(host).join(name) } else { name }
+        .to_string_lossy()
+        .into_owned()
+}
+
+fn names_file(reference: &Path) -> bool {
+    reference.to_string_lossy().contains(['/', '.'])
 }
 
 pub(crate) fn user_default(host: &Host) -> Option<PathBuf> {
@@ -87,7 +111,7 @@ struct Loader<'a> {
 impl Loader<'_> {
     fn load(&mut self, reference: &Path, base: &Path) -> Result<Settings> {
         let name = reference.to_string_lossy();
-        if name.contains(['/', '.']) {
+        if names_file(reference) {
             return self.load_file(&UserPath(reference.into()).expand(&self.host.home, base));
         }
         // The defaults go beneath every policy later, and must not count as chosen.

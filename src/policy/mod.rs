@@ -1,7 +1,10 @@
 //! Policies, and how one becomes a plan.
 
+pub(crate) mod explain;
 pub(crate) mod file;
+pub(crate) mod learn;
 mod resolve;
+mod schema;
 mod settings;
 mod table;
 pub(crate) mod values;
@@ -13,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use self::values::UserPath;
 pub(crate) use self::{
     resolve::{create_output, plan},
+    schema::schema,
     settings::Settings,
 };
 use crate::{error::Result, host::Host};

@@ -1,5 +1,7 @@
 //! The keys of a policy. Flags fill the same structure, and go on top.
 
+use std::collections::BTreeSet;
+
 use super::{
     table::{Stack, table},
     values::{
@@ -7,7 +9,10 @@ use super::{
         Workspace,
     },
 };
-use crate::plan::{Cpus, NetworkLevel, Period, Size, Tier};
+use crate::{
+    error::Result,
+    plan::{Cpus, NetworkLevel, Period, Size, Tier},
+};
 
 table! {
     /// What a sandboxed command may do. Scalars replace those of the extended policy; lists append.
@@ -22,9 +27,15 @@ table! {
         tier: Option<Tier>,
         /// Refuse to run unless every layer has its first-choice mechanism.
         strict: Option<bool>,
+        /// Observe refused accesses to files too, at some cost in speed.
+        explain: Option<bool>,
+        /// What the command sees of the host.
         filesystem: Filesystem,
+        /// What the command may use.
         limits: Limits,
+        /// What the command reaches of the network.
         network: Network,
+        /// How the command starts.
         process: Process,
     }
 }
@@ -44,6 +55,12 @@ table! {
         volumes: Vec<Volume>,
         /// Scratch space, as `DST[:size=64m,noexec]`.
         tmpfs: Vec<Scratch>,
+        /// Share the toolchains on `PATH` that lie in the home directory or /opt, read-only.
+        toolchains: Option<bool>,
+        /// Share package caches, under a private writable layer.
+        caches: Option<bool>,
+        /// Share the caller's git identity, and repository metadata outside the workspace.
+        git: Option<bool>,
     }
 }
 
@@ -98,10 +115,20 @@ table! {
 }
 
 impl Settings {
+    /// These settings, with the defaults filling what they leave open.
+    pub(crate) fn with_defaults(self) -> Result<Self> {
+        let mut defaults = super::file::defaults()?;
+        defaults.description.take_if(|_| !self.is_unset());
+        Ok(defaults.under(self))
+    }
+
     /// These settings, with `top` on top.
     pub(crate) fn under(mut self, mut top: Self) -> Self {
         let dropped = std::mem::take(&mut top.process.cap_drop);
         self.process.cap_add.retain(|held| !dropped.iter().any(|drop| drop.covers(held)));
+        let replaced: BTreeSet<_> =
+            top.filesystem.tmpfs.iter().map(|scratch| &scratch.target.0).collect();
+        self.filesystem.tmpfs.retain(|scratch| !replaced.contains(&scratch.target.0));
         self.stack(top);
         self
     }

@@ -41,15 +41,23 @@ impl<T> Stack for Vec<T> {
 ///
 /// serde's derive can do neither that nor name the nearest valid key.
 macro_rules! table {
-    ($(#[$meta:meta])* $name:ident { $($(#[$key_meta:meta])* $key:ident: $type:ty,)+ }) => {
+    ($(#[$meta:meta])* $name:ident { $(#[doc = $doc:literal] $key:ident: $type:ty,)+ }) => {
         $(#[$meta])*
         #[derive(Clone, Debug, Default, serde::Serialize)]
         pub(crate) struct $name {
-            $($(#[$key_meta])* #[serde(skip_serializing_if = "Stack::is_unset")] pub $key: $type,)+
+            $(#[doc = $doc] #[serde(skip_serializing_if = "Stack::is_unset")] pub $key: $type,)+
         }
 
         impl $name {
             pub(super) const KEYS: &[&str] = &[$(stringify!($key)),+];
+        }
+
+        impl $crate::policy::schema::Described for $name {
+            fn schema() -> serde_json::Value {
+                $crate::policy::schema::object(vec![
+                    $((stringify!($key), $doc, <$type as $crate::policy::schema::Described>::schema()),)+
+                ])
+            }
         }
 
         impl Stack for $name {

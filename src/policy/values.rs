@@ -41,7 +41,6 @@ macro_rules! serde_as_os {
 }
 
 serde_as_os!(UserPath, Volume, Scratch, EnvVar);
-serde_as_text!(Count);
 serde_as_text!(Ulimit);
 serde_as_text!(User);
 serde_as_text!(Capability);
@@ -269,8 +268,14 @@ impl FromOs for EnvVar {
 }
 
 /// A number of processes.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize)]
 pub(crate) struct Count(pub u32);
+
+impl<'de> Deserialize<'de> for Count {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        crate::plan::parse_scalar(from)
+    }
+}
 
 impl Count {
     /// Just under the kernel's `PID_MAX_LIMIT`.

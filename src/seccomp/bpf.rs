@@ -91,6 +91,18 @@ impl Program {
         ]);
     }
 
+    /// Appends: every call gets `verdict`.
+    pub(crate) fn decide_rest(&mut self, verdict: Verdict) {
+        self.0.push(plain(RETURN, action(verdict)));
+    }
+
+    /// Allows `numbers` ahead of the program's own rules, but after its check of the ABI.
+    pub(crate) fn allow_first(&mut self, numbers: impl Iterator<Item = u32>) {
+        let rules = self.0.split_off(Self::only_native(0, 0).0.len());
+        numbers.for_each(|number| self.decide(number, Verdict::Allow));
+        self.0.extend(rules);
+    }
+
     /// The start of every program: a call of another ABI kills the process, and one above
     /// `newest` is unsupported.
     pub(crate) fn only_native(arch: u32, newest: u32) -> Self {

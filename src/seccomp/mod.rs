@@ -26,19 +26,21 @@ const REAPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reaper.bpf"));
 const MAX_INSTRUCTIONS: usize = 4096;
 
 /// What the way in which a sandbox is launched adds to its filter.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub(crate) struct Extras {
     /// The launcher's own `execve` and `exit_group` carry this secret in their unused arguments,
     /// so a profile need not list them. The command cannot read its filter, and so cannot copy it.
     pub token: [u64; 2],
     /// CPU affinity is the CPU limit, so the command must not widen it.
     pub fixed_affinity: bool,
+    /// Calls at which a tracer stops, if the filter allows them.
+    pub traced: Vec<u32>,
 }
 
 /// Joins the floor and what the plan puts after it into one program, which loads faster than two.
 ///
 /// The floor comes first, so nothing later can allow what it refuses, or see a foreign ABI.
-pub(crate) fn for_command(seccomp: &Seccomp, extras: Extras) -> Result<Program> {
+pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program> {
     let mut program = Program::from_bytes(FLOOR);
     program.defer_allowed();
     if extras.fixed_affinity {
@@ -51,16 +53,27 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: Extras) -> Result<Program> 
             (None, _) => {}
         }
     }
-    let Some(profile) = &seccomp.profile else {
-        program.append(&Program::from_bytes(DEFAULT));
-        return Ok(program);
+    let admit_launcher = |program: &mut Program| {
+        program.allow_with_token(native(libc::SYS_execve), extras.token);
+        program.allow_with_token(native(libc::SYS_exit_group), extras.token);
     };
-    program.allow_with_token(native(libc::SYS_execve), extras.token);
-    program.allow_with_token(native(libc::SYS_exit_group), extras.token);
-    program.append(&compile::compile(profile, ScmpArch::native()).map_err(|message| {
-        Error::input(format!("the seccomp profile does not compile: {message}"))
-            .with_remedy("remove the rules that contradict each other")
-    })?);
+    match &seccomp.profile {
+        None => program.append(&Program::from_bytes(DEFAULT)),
+        Some(profile) => {
+            admit_launcher(&mut program);
+            program.append(&compile::compile(profile, ScmpArch::native()).map_err(|message| {
+                Error::input(format!("the seccomp profile does not compile: {message}"))
+                    .with_remedy("remove the rules that contradict each other")
+            })?);
+        }
+    }
+    if !extras.traced.is_empty() {
+        // Last, because a call that a tracer lets go on is allowed.
+        program.defer_allowed();
+        admit_launcher(&mut program);
+        extras.traced.iter().for_each(|&number| program.decide(number, Verdict::Trace(0)));
+        program.decide_rest(Verdict::Allow);
+    }
     let length = program.instructions().len();
     if length > MAX_INSTRUCTIONS {
         return Err(Error::input(format!(
@@ -72,8 +85,16 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: Extras) -> Result<Program> 
 }
 
 /// The filter under which the reaper runs once the command has started.
-pub(crate) fn for_reaper() -> Program {
-    Program::from_bytes(REAPER)
+pub(crate) fn for_reaper(traces: bool) -> Program {
+    let mut program = Program::from_bytes(REAPER);
+    if traces {
+        program.allow_first(
+            ["ptrace", "process_vm_readv", "readlink", "readlinkat"]
+                .into_iter()
+                .filter_map(names::number),
+        );
+    }
+    program
 }
 
 /// Whether the floor stops this call, in which case no option can allow it.

@@ -21,7 +21,7 @@ fn sources() -> [Filter; 2] {
 }
 
 fn program(profile: Option<Filter>, allow: Vec<AllowedCall>) -> Program {
-    for_command(&Seccomp { profile, allow }, Extras { token: TOKEN, ..Extras::default() }).unwrap()
+    for_command(&Seccomp { profile, allow }, &Extras { token: TOKEN, ..Extras::default() }).unwrap()
 }
 
 fn from_json(json: &str, capabilities: &[String]) -> Result<Filter> {

@@ -14,6 +14,7 @@ use rustix::{
     event::PollFlags,
     fs::{FileType, SeekFrom, seek},
     io::{Errno, ioctl_fionread},
+    net::{RecvFlags, recv},
     pipe::{SpliceFlags, fcntl_setpipe_size, tee},
     stdio::stdin,
 };
@@ -26,7 +27,7 @@ const ONE_PAGE: usize = 4096;
 
 #[derive(Clone, Copy)]
 enum Mode {
-    /// From a pipe, the first page is copied without being consumed.
+    /// From a pipe or socket, the first page is copied without being consumed.
     Peeking,
     /// That many bytes have been copied so. Once the command has read them all, copying is plain.
     Lent(usize),
@@ -63,7 +64,7 @@ impl Input {
     }
 
     pub(super) fn to_pipe(sink: OwnedFd, far_end: OwnedFd, source: FileType) -> io::Result<Self> {
-        let mode = if source == FileType::Fifo {
+        let mode = if matches!(source, FileType::Fifo | FileType::Socket) {
             fcntl_setpipe_size(&sink, ONE_PAGE)?;
             Mode::Peeking
         } else {
@@ -88,7 +89,7 @@ impl Input {
     pub(super) fn advance(&mut self, interrupter: Interrupter) {
         let Some(sink) = &self.sink else { return };
         match self.mode {
-            Mode::Peeking => match tee(stdin(), sink, ONE_PAGE, SpliceFlags::NONBLOCK) {
+            Mode::Peeking => match lend(sink) {
                 Ok(count @ 1..) => self.mode = Mode::Lent(count),
                 Err(Errno::INTR) => {}
                 // Plain copying sorts out the end of input, and a pipe that the command has filled.
@@ -155,7 +156,16 @@ impl Input {
     }
 }
 
-/// Consumes what `tee` has already copied. Only another reader of the pipe could make this fail.
+/// Copies up to a page of stdin to `sink`, and leaves it unread.
+fn lend(sink: &OwnedFd) -> rustix::io::Result<usize> {
+    let mut page = [0; ONE_PAGE];
+    match recv(stdin(), &mut page, RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Err(Errno::NOTSOCK) => tee(stdin(), sink, ONE_PAGE, SpliceFlags::NONBLOCK),
+        peeked => rustix::io::write(sink, &page[..peeked?.0]),
+    }
+}
+
+/// Consumes what [`lend`] has already copied. Only another reader of the pipe could make this fail.
 fn discard(count: usize, interrupter: Interrupter) {
     let _ = interrupter.bounded(|| rustix::io::read(stdin(), &mut [0; ONE_PAGE][..count]));
 }

@@ -3,6 +3,7 @@
 //! One thread and one `poll` loop. Nothing in the loop blocks for long, so neither a stalled reader
 //! nor a silent writer can hold up the time limit.
 
+mod audit;
 mod capture;
 mod input;
 mod outcome;
@@ -23,6 +24,7 @@ use rustix::{
 use serde::{Deserialize, Serialize};
 
 use self::{
+    audit::Auditor,
     outcome::{Cause, Ending},
     signals::{Received, Signals},
     streams::{Stream, Streams},
@@ -83,6 +85,7 @@ enum Stage {
 struct Supervisor<'a> {
     plan: &'a Plan,
     running: Running<'a>,
+    auditor: Auditor<'a>,
     streams: Streams,
     signals: Signals,
     caller: Option<&'a Channel>,
@@ -99,11 +102,13 @@ pub(crate) fn run(plan: &Plan, io: Io, caller: Option<&Channel>) -> Result<Repor
     let last_moment = deadline + plan.limits.stop_timeout.duration();
     let signals = Signals::take_over().step("take over signals")?;
     let (streams, stdio) = Streams::open(io, plan.limits.max_output)?;
+    let auditor = Auditor::new(&plan.audit);
     let running = tier::launch(plan, stdio, last_moment + EXPIRY_MARGIN)?;
     let alarm = Some((deadline, Stage::Terminate));
     let mut supervisor = Supervisor {
         plan,
         running,
+        auditor,
         streams,
         signals,
         caller,
@@ -164,6 +169,7 @@ impl Supervisor<'_> {
         let now = Instant::now();
         if self.running.next_tick().is_some_and(|due| due <= now) {
             self.streams.follow_foreground();
+            self.auditor.patrol();
             let event = self.running.tick()?;
             self.on_event(event)?;
         }
@@ -278,9 +284,13 @@ impl Supervisor<'_> {
     }
 
     fn conclude(self, began: Instant, last_moment: Instant) -> Result<Report> {
-        let Self { plan, running, mut streams, signals, caller, mut ending, .. } = self;
-        let mut summary = running.finish(!matches!(ending.end, Some(End::Exited(0))))?;
+        let Self { plan, running, auditor, mut streams, signals, caller, mut ending, .. } = self;
+        let summary = running.finish(!matches!(ending.end, Some(End::Exited(0))));
         let wall_time = began.elapsed();
+        // Also after a failure of ours, since the command has run.
+        let findings = auditor.finish(wall_time);
+        let mut summary = summary?;
+        summary.warnings.extend(findings);
         if summary.out_of_memory {
             ending.cause.get_or_insert(Cause::OutOfMemory);
         }
@@ -296,6 +306,7 @@ impl Supervisor<'_> {
                 .push("the end of the output was dropped, because nothing read it".to_owned());
             ending.cause.get_or_insert(cause);
         }
+        ending.cause = ending.cause.or(streams.take_error().map(Cause::Failed));
         let mut report = ending.into_report(plan, summary, wall_time);
         streams.fill(&mut report);
         Ok(report)

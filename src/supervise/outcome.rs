@@ -35,12 +35,14 @@ impl Ending {
         };
         let mut report = match (self.cause, self.end) {
             (Some(Cause::TimedOut), _) => {
-                let fix = limits.timeout.doubled().map(|longer| format!("--timeout {longer}"));
-                over(Outcome::TimedOut, 124, Denial::limit("timeout", fix))
+                let fixed = limits.timeout.doubled().map(|longer| {
+                    Denial::limit("timeout").fixed_by("--timeout", longer.to_string())
+                });
+                over(Outcome::TimedOut, 124, fixed.unwrap_or_else(|| Denial::limit("timeout")))
             }
             (Some(Cause::OutOfMemory), _) => {
-                let fix = format!("--memory {}", limits.memory.doubled());
-                over(Outcome::OutOfMemory, 137, Denial::limit("memory", Some(fix)))
+                let more = limits.memory.doubled().to_string();
+                over(Outcome::OutOfMemory, 137, Denial::limit("memory").fixed_by("--memory", more))
             }
             (Some(Cause::Cancelled), _) => Report::new(Outcome::Cancelled, 143),
             (Some(Cause::Failed(error)), _) => error.with_kind(ErrorKind::Runtime).into(),
@@ -85,7 +87,7 @@ fn not_executed(plan: &Plan, errno: i32, program_exists: bool) -> Report {
         libc::ENOENT => (
             Outcome::NotFound,
             127,
-            "not found in the sandbox; share its directory with --ro, or use -c for shell text"
+            "not found in the sandbox; try --policy dev for your own tools, --ro to share it, or -c for shell text"
                 .to_owned(),
         ),
         libc::EACCES => (

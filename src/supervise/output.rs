@@ -64,8 +64,12 @@ impl Output {
                     Ok(written) => drop(self.pending.drain(..written)),
                     Err(error) if is_transient(&error) => {}
                     Err(error) => {
-                        self.error =
-                            Some(error).filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
+                        self.error = Some(error).filter(|error| {
+                            !matches!(
+                                error.kind(),
+                                io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                            )
+                        });
                         self.abandon();
                     }
                 }

@@ -25,7 +25,10 @@ pub(super) enum Scope {
     Job,
 }
 
-pub(super) struct Signals(SignalFd);
+pub(super) struct Signals {
+    received: SignalFd,
+    taken: SigSet,
+}
 
 impl Signals {
     pub(super) fn take_over() -> io::Result<Self> {
@@ -43,11 +46,13 @@ impl Signals {
         }
         // Blocked, these become errors of the calls that cause them, and cannot stop the clock.
         (wanted | SIGTTIN | SIGTTOU | SIGXFSZ).thread_block()?;
-        Ok(Self(SignalFd::with_flags(&wanted, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?))
+        let received =
+            SignalFd::with_flags(&wanted, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { received, taken: wanted })
     }
 
     pub(super) fn next(&self) -> io::Result<Option<Received>> {
-        Ok(self.0.read_signal()?.map(|info| match info.ssi_signo.cast_signed() {
+        Ok(self.received.read_signal()?.map(|info| match info.ssi_signo.cast_signed() {
             libc::SIGWINCH => Received::Resize,
             libc::SIGTSTP => Received::Suspend,
             signal @ (libc::SIGUSR1 | libc::SIGUSR2) => {
@@ -73,6 +78,15 @@ impl Signals {
 
 impl AsFd for Signals {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.received.as_fd()
+    }
+}
+
+/// With the sandbox gone, signals mean again what they mean to any program.
+impl Drop for Signals {
+    fn drop(&mut self) {
+        // Those that are pending were meant for the command.
+        while let Ok(Some(_)) = self.next() {}
+        let _ = self.taken.thread_unblock();
     }
 }

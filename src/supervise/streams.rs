@@ -21,7 +21,7 @@ use super::{
     terminal::{self, Terminal},
 };
 use crate::{
-    error::{Error, Result, Step, describe},
+    error::{Error, Result, Step},
     plan::{FileId, Size},
     report::Report,
     sys::interrupt::Interrupter,
@@ -103,7 +103,9 @@ impl Streams {
     /// A shell moves a running job to the foreground without a signal, so this is called regularly.
     pub(super) fn follow_foreground(&mut self) {
         if self.stdin_is_terminal {
-            self.may_read_stdin = terminal::is_in_foreground();
+            // With no terminal of its own, the command must not take the keys of a pager after it.
+            self.may_read_stdin = terminal::is_in_foreground()
+                && (self.terminal.is_some() || terminal::is_reading_lines());
             if let (true, Some(terminal)) = (self.may_read_stdin, &mut self.terminal) {
                 terminal.acquire();
             }
@@ -167,16 +169,23 @@ impl Streams {
         self.outputs.iter_mut().for_each(Output::abandon);
     }
 
+    /// Why output was lost, if the caller's end failed. The command cannot have noticed that.
+    pub(super) fn take_error(&mut self) -> Option<Error> {
+        self.outputs.iter_mut().zip(["stdout", "stderr"]).find_map(|(output, name)| {
+            Some(
+                Error::runtime(format!("cannot pass on the command's {name}"))
+                    .caused_by(output.error.take()?),
+            )
+        })
+    }
+
     pub(super) fn fill(self, report: &mut Report) {
         let fields = [
-            ("stdout", &mut report.stdout, &mut report.stdout_bytes),
-            ("stderr", &mut report.stderr, &mut report.stderr_bytes),
+            (&mut report.stdout, &mut report.stdout_bytes),
+            (&mut report.stderr, &mut report.stderr_bytes),
         ];
-        for (output, (name, text, bytes)) in self.outputs.into_iter().zip(fields) {
+        for (output, (text, bytes)) in self.outputs.into_iter().zip(fields) {
             *bytes = output.bytes;
-            report.warnings.extend(
-                output.error.map(|error| format!("cannot write to {name}: {}", describe(&error))),
-            );
             if let Sink::Capture(capture) = output.sink {
                 let (captured, is_truncated) = capture.into_text();
                 *text = captured;

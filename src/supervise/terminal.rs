@@ -21,6 +21,11 @@ pub(super) fn is_in_foreground() -> bool {
     tcgetpgrp(stdin()).ok().is_none_or(|group| group == getpgrp())
 }
 
+pub(super) fn is_reading_lines() -> bool {
+    tcgetattr(stdin())
+        .map_or(true, |modes| modes.local_modes.contains(rustix::termios::LocalModes::ICANON))
+}
+
 fn size() -> Winsize {
     [stdin(), stdout()]
         .into_iter()

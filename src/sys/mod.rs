@@ -12,6 +12,7 @@ pub(crate) mod net;
 pub(crate) mod process;
 pub(crate) mod security;
 pub(crate) mod signal;
+pub(crate) mod trace;
 
 use std::io;
 

@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::Pid;
+use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 
 use super::check;
 
@@ -146,6 +146,12 @@ pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
         cpu_time: duration(usage.ru_utime) + duration(usage.ru_stime),
         largest_resident_bytes: usage.ru_maxrss.cast_unsigned() * 1024,
     })
+}
+
+/// Waits until a child stops. One that exits instead is left for its usual reaping.
+pub(crate) fn wait_for_stop(pid: Pid) -> io::Result<()> {
+    let options = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+    Ok(waitid(WaitId::Pid(pid), options).map(drop)?)
 }
 
 /// Closes every descriptor from `first` up, but those in `keep`.

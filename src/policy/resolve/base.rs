@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::{HOSTNAME, process::Identity};
 use crate::{
     host::{Host, system},
-    plan::{Access, Mount, MountKind, Size, Tmpfs},
+    plan::{Mount, MountKind, Size, Tmpfs},
 };
 
 const DEVICES: [(&str, u32, u32); 6] = [
@@ -48,8 +48,7 @@ pub(super) fn mounts(host: &Host, user: &Identity, memory: Size) -> Vec<Mount> {
     ];
     mounts.extend(files.map(|(path, content)| Mount::new(path, MountKind::File { content })));
 
-    let home = Tmpfs { size: memory, mode: 0o700, exec: true, access: Access::ReadWrite };
-    mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(home)));
+    mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(Tmpfs::private_layer(memory))));
     mounts
 }
 

@@ -7,7 +7,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::filesystem::View;
+use super::{filesystem::View, own_files};
 use crate::{
     error::Result,
     host::Host,
@@ -15,7 +15,6 @@ use crate::{
         Settings,
         values::{EnvVar, FromOs},
     },
-    text,
 };
 
 const STANDARD_PATH: [&str; 6] =
@@ -34,7 +33,7 @@ pub(super) fn variables(settings: &Settings, view: &View, host: &Host) -> Result
     for file in &settings.process.env_files {
         let file = file.expand(&host.home, Path::new(""));
         chosen.extend(
-            parse_file(&text::read_file(&file, "env file")?)
+            parse_file(&own_files::read_input(&file, "env file", host)?)
                 .map_err(|error| error.within(file.display()))?,
         );
     }

@@ -1,20 +1,20 @@
 //! Lays out what the command sees: grants over the base system, and what is hidden over both.
 
 use std::{
-    collections::BTreeSet,
     env,
     path::{Path, PathBuf},
 };
 
 use super::{defaulted, grant, layout::Layout};
 use crate::{
-    error::{Error, Result, Step},
+    error::{Error, Result},
     host::{
         Host, dirs,
         paths::{self, Resolved},
         secrets::Secrets,
+        system::PROGRAM_DIRS,
     },
-    plan::{Access, Bind, Mount, MountKind, Size, Tmpfs},
+    plan::{Access, Audit, Bind, Mount, MountKind, Size, Tmpfs},
     policy::{
         Settings,
         values::{UserPath, Workspace},
@@ -27,13 +27,16 @@ const SCRATCH_DIR: &str = "/scratch";
 pub(super) struct View {
     pub layout: Layout,
     pub cwd: PathBuf,
+    pub audit: Audit,
 }
 
-struct Builder<'a> {
-    host: &'a Host,
-    secrets: Secrets,
-    layout: Layout,
-    warnings: &'a mut Vec<String>,
+pub(super) struct Builder<'a> {
+    pub host: &'a Host,
+    pub secrets: Secrets,
+    pub layout: Layout,
+    /// The host directories whose content the command, or an earlier one, decides.
+    pub controlled: Vec<PathBuf>,
+    pub warnings: &'a mut Vec<String>,
 }
 
 /// A host path that the policy shares.
@@ -54,28 +57,47 @@ pub(super) fn view(
     warnings: &mut Vec<String>,
 ) -> Result<View> {
     let filesystem = &settings.filesystem;
-    let mut builder =
-        Builder { host, secrets: Secrets::find(host), layout: Layout::default(), warnings };
+    let mut builder = Builder {
+        host,
+        secrets: Secrets::find(host),
+        layout: Layout::default(),
+        controlled: Vec::new(),
+        warnings,
+    };
     // Of two mounts at one target the later wins, so this is the order of precedence.
     for scratch in &filesystem.tmpfs {
         builder.add_scratch(builder.target(&scratch.target)?, scratch.tmpfs);
     }
     let workspace =
         builder.add_workspace(defaulted(filesystem.workspace, "filesystem.workspace")?)?;
-    builder.add_grants(settings, workspace.as_deref())?;
+    builder.controlled.extend(workspace.iter().map(|(dir, _)| dir.clone()));
+    builder.add_grants(settings)?;
     base.into_iter().for_each(|mount| builder.layout.add_beneath(mount));
     builder.layout.link_if_vacant("/var/tmp", "/tmp");
     builder.layout.alias(host.home.clone(), &host.real_home);
-    builder.hide(&filesystem.hide)?;
-    for file in guarded {
-        builder.guard(&builder.absolute(file)?);
+    if filesystem.toolchains == Some(true) {
+        builder.add_toolchains();
     }
-    let cwd = builder.starting_dir(settings.process.workdir.as_ref(), workspace)?;
-    Ok(View { layout: builder.layout, cwd })
+    if filesystem.caches == Some(true) {
+        builder.add_caches();
+    }
+    if filesystem.git == Some(true) {
+        builder.add_git(workspace.as_ref().map(|(dir, access)| (dir.as_path(), *access)));
+    }
+    builder.hide(&filesystem.hide)?;
+    if builder.layout.writes_to_host() {
+        for file in guarded {
+            builder.guard(&builder.absolute(file)?);
+        }
+    }
+    let audit = builder.guard_obeyed();
+    let cwd =
+        builder.starting_dir(settings.process.workdir.as_ref(), workspace.map(|(dir, _)| dir))?;
+    Ok(View { layout: builder.layout, cwd, audit })
 }
 
 impl Builder<'_> {
-    fn absolute(&self, path: &UserPath) -> Result<PathBuf> {
+    pub(super) fn absolute(&self, path: &UserPath) -> Result<PathBuf> {
         let expanded =
             path.expand(&self.host.home, self.host.cwd.as_deref().unwrap_or(Path::new("")));
         if expanded.is_relative() {
@@ -84,11 +106,18 @@ impl Builder<'_> {
         Ok(expanded)
     }
 
-    /// A path inside, spelt as mounts are: with the real path of a home that is a link.
+    /// A path inside, spelt as mounts are: by its real name where `/lib` or the home is a link.
     fn target(&self, path: &UserPath) -> Result<PathBuf> {
         let mut target = paths::normalise(&self.absolute(path)?);
         if target.starts_with(&self.host.home) {
             target = paths::rebase(&target, &self.host.home, &self.host.real_home);
+        }
+        if let Some((link, real)) = PROGRAM_DIRS
+            .iter()
+            .find(|dir| target.starts_with(dir))
+            .and_then(|dir| Some((dir, paths::real(dir.as_ref()).ok()?)))
+        {
+            target = paths::rebase(&target, link.as_ref(), &real);
         }
         grant::check_target(&target)?;
         Ok(target)
@@ -98,7 +127,7 @@ impl Builder<'_> {
         self.layout.add(Mount::new(target, MountKind::Tmpfs(tmpfs)));
     }
 
-    fn add_workspace(&mut self, mode: Workspace) -> Result<Option<PathBuf>> {
+    fn add_workspace(&mut self, mode: Workspace) -> Result<Option<(PathBuf, Access)>> {
         let access = match mode {
             Workspace::None => return Ok(None),
             Workspace::ReadOnly => Access::ReadOnly,
@@ -125,10 +154,10 @@ impl Builder<'_> {
         {
             self.layout.alias(paths::normalise(&spelling), dir);
         }
-        Ok(Some(dir.clone()))
+        Ok(Some((dir.clone(), access)))
     }
 
-    fn add_grants(&mut self, settings: &Settings, workspace: Option<&Path>) -> Result<()> {
+    fn add_grants(&mut self, settings: &Settings) -> Result<()> {
         let filesystem = &settings.filesystem;
         let reads = filesystem.read.iter().map(|path| (path, None, Access::ReadOnly));
         let writes = filesystem.write.iter().map(|path| (path, None, Access::ReadWrite));
@@ -149,12 +178,9 @@ impl Builder<'_> {
         }
 
         let writable = grants.iter().filter(|grant| grant.access == Access::ReadWrite);
-        let controlled: Vec<_> = writable
-            .map(|grant| grant.found.path.clone())
-            .chain(workspace.map(Path::to_owned))
-            .collect();
+        self.controlled.extend(writable.map(|grant| grant.found.path.clone()));
         for Grant { written, found, target, access } in grants {
-            grant::check_links(&found, access, &controlled, self.host)?;
+            grant::check_links(&found, access, &self.controlled, self.host)?;
             let target = target.unwrap_or_else(|| {
                 self.layout.alias(paths::normalise(&written), &found.path);
                 found.path.clone()
@@ -163,94 +189,6 @@ impl Builder<'_> {
             self.layout.add(Mount::new(target, MountKind::Bind(grant::bind(&found, access))));
         }
         Ok(())
-    }
-
-    /// Hides what the policy names and agentbox's own files, whatever grants them, and the known
-    /// secrets that no grant names.
-    fn hide(&mut self, named: &[UserPath]) -> Result<()> {
-        self.reserve_own_dirs()?;
-        let mut hidden = BTreeSet::new();
-        for path in named {
-            let path = self.absolute(path)?;
-            let through_volume = self.host_path_of(&paths::normalise(&path));
-            for path in [Some(path), through_volume].into_iter().flatten() {
-                hidden.extend(self.locate(&path)?);
-            }
-        }
-        for dir in dirs::all(self.host).iter().filter(|dir| dir.exists()) {
-            hidden.extend(self.locate(dir)?);
-        }
-        if let Some(root) = hidden.iter().find(|path| path.parent().is_none()) {
-            return Err(Error::input(format!("cannot hide {}", root.display()))
-                .with_remedy("name what lies beneath it"));
-        }
-        for source in self.layout.revoke(&hidden) {
-            self.warnings.push(format!("{} is not shared, because it is hidden", source.display()));
-        }
-        for secret in self.secrets.present().to_vec() {
-            // Most are nowhere near a grant, and need no look-up.
-            if secret.starts_with(&self.host.real_home)
-                || !self.layout.appearances(&secret).is_empty()
-            {
-                hidden.extend(self.locate(&secret)?);
-            }
-        }
-        hidden.iter().for_each(|path| self.layout.mask(path));
-        Ok(())
-    }
-
-    /// Where a path to be hidden really is. The links on the way must keep leading there.
-    fn locate(&mut self, path: &Path) -> Result<Option<PathBuf>> {
-        use std::io::ErrorKind::{NotADirectory, NotFound, PermissionDenied};
-        match paths::resolve(path) {
-            Ok(found) => {
-                found.links.iter().for_each(|link| self.layout.pin(link));
-                Ok(Some(found.path))
-            }
-            Err(error) if matches!(error.kind(), NotFound | NotADirectory) => Ok(None),
-            // The command could make its own directory searchable again, but nobody else's.
-            Err(error) if error.kind() == PermissionDenied && !self.layout.is_writable(path) => {
-                Ok(None)
-            }
-            Err(error) => Err(Error::input(format!("cannot hide {}", path.display()))
-                .caused_by(error)
-                .with_remedy("hide its parent directory")),
-        }
-    }
-
-    /// The host path that a volume shows at `inside`.
-    fn host_path_of(&self, inside: &Path) -> Option<PathBuf> {
-        match self.layout.provider(inside)? {
-            (target, MountKind::Bind(bind)) if bind.source != target => {
-                Some(paths::rebase(inside, target, &bind.source))
-            }
-            _ => None,
-        }
-    }
-
-    /// A command that could create these could plant the policy, or the records, of the next run.
-    fn reserve_own_dirs(&self) -> Result<()> {
-        if !self.layout.writes_to_host() {
-            return Ok(());
-        }
-        for dir in [dirs::config(self.host), dirs::runtime()] {
-            let nearest = dir.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
-            if !dir.exists() && nearest.is_some_and(|nearest| self.layout.is_writable(&nearest)) {
-                dirs::create_private(&dir)
-                    .step(format_args!("create {}, in order to hide it", dir.display()))?;
-            }
-        }
-        Ok(())
-    }
-
-    fn guard(&mut self, path: &Path) {
-        match paths::resolve(path) {
-            Ok(found) => {
-                found.links.iter().for_each(|link| self.layout.pin(link));
-                self.layout.guard(&found);
-            }
-            Err(_) => paths::links_on(path).iter().for_each(|link| self.layout.pin(link)),
-        }
     }
 
     fn starting_dir(

@@ -26,7 +26,7 @@ const SHARED_DIRS: &[&str] =
 const KERNEL_DIRS: &[&str] = &["/proc", "/sys"];
 
 /// Says why `dir` is never a workspace, if it is not.
-pub(super) fn unfit_as_workspace(
+pub(crate) fn unfit_as_workspace(
     dir: &Path,
     host: &Host,
     secrets: &Secrets,
@@ -55,7 +55,7 @@ fn is_system_dir(dir: &Path) -> bool {
 }
 
 /// Finds the source of a grant, and refuses what no sandbox may be given.
-pub(super) fn find_source(path: &Path, access: Access) -> Result<Resolved> {
+pub(crate) fn find_source(path: &Path, access: Access) -> Result<Resolved> {
     let found = paths::resolve(path).map_err(|cause| {
         Error::input(format!("cannot share {}", path.display()))
             .caused_by(cause)
@@ -102,7 +102,7 @@ pub(super) fn check_target(target: &Path) -> Result<()> {
 
 /// Refuses a source that is reached through a link that a sandbox, in this run or an earlier one,
 /// may have planted. `controlled` are the host directories that this run's command controls.
-pub(super) fn check_links(
+pub(crate) fn check_links(
     found: &Resolved,
     access: Access,
     controlled: &[PathBuf],
@@ -138,7 +138,8 @@ fn is_out_of_reach(dir: &Path, host: &Host) -> bool {
     let top_in_home = dir.strip_prefix(&host.real_home).ok().and_then(|rest| rest.iter().next());
     meta.mode() & 0o002 == 0
         && (host.real_home.starts_with(dir)
-            || top_in_home.is_some_and(|top| top.as_encoded_bytes().starts_with(b"."))
+            || top_in_home
+                .is_some_and(|top| top == "bin" || top.as_encoded_bytes().starts_with(b"."))
             || (meta.uid() == 0 && !host.is_root())
             || dir.components().count() <= 2 && is_system_dir(dir)
             || is_under_any(
@@ -157,6 +158,7 @@ pub(super) fn bind(found: &Resolved, access: Access) -> Bind {
         checked: Some((&found.stat).into()),
         owner: (!as_anyone).then_some(Ids { uid: found.stat.st_uid, gid: found.stat.st_gid }),
         needs_owner: access == Access::ReadWrite,
+        is_guard: false,
         pins: Vec::new(),
     }
 }

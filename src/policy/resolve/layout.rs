@@ -36,14 +36,16 @@ impl Layout {
 
     /// Adds a mount of the base system, unless a grant already decides what is at its target.
     pub(super) fn add_beneath(&mut self, mount: Mount) {
+        let is_private = matches!(mount.kind, MountKind::Tmpfs(_))
+            || mount.as_bind().is_some_and(|bind| bind.access == Access::Private);
         let covered = match self.provider(&mount.target) {
-            None => false,
             Some((target, _)) if target == mount.target => true,
-            // The home stays private under a grant of its parent.
-            Some((target, MountKind::Bind(bind))) if matches!(mount.kind, MountKind::Tmpfs(_)) => {
+            // The home stays private under a grant of its parent, and a cache under its toolchain.
+            Some((target, MountKind::Bind(bind))) if is_private => {
                 !rebase(&mount.target, target, &bind.source).is_dir()
             }
-            Some(_) => !matches!(mount.kind, MountKind::Tmpfs(_)),
+            Some((_, kind)) => !matches!(kind, MountKind::Tmpfs(_)),
+            None => false,
         };
         if !covered {
             self.add(mount);
@@ -150,6 +152,7 @@ impl Layout {
                     source: found.path.clone(),
                     access: Access::ReadOnly,
                     checked: Some((&found.stat).into()),
+                    is_guard: true,
                     ..bind
                 };
                 self.add(Mount::new(inside, MountKind::Bind(guard)));
@@ -171,12 +174,34 @@ impl Layout {
 
     pub(super) fn into_mounts(mut self) -> Vec<Mount> {
         if self.writes_to_host() {
+            self.drop_redundant();
             self.place_pins();
         }
         let mounts = self.mounts.into_iter().map(|(target, kind)| Mount { target, kind });
         let aliases =
             self.aliases.into_iter().map(|(path, to)| Mount::new(path, MountKind::Symlink { to }));
         mounts.chain(aliases).collect()
+    }
+
+    /// A writable grant inside another serves only to lift a guard. As a mount of its own it could
+    /// not be replaced by a rename, which is how git and editors save.
+    fn drop_redundant(&mut self) {
+        let is_redundant = |(target, bind): &(&Path, &Bind)| match target
+            .parent()
+            .and_then(|dir| self.provider(dir))
+        {
+            Some((outer_target, MountKind::Bind(outer))) => {
+                bind.is_writable()
+                    && outer.is_writable()
+                    && bind.owner == outer.owner
+                    && rebase(target, outer_target, &outer.source) == bind.source
+                    && (bind.source.is_dir() || bind.source.is_file())
+            }
+            _ => false,
+        };
+        let redundant: Vec<_> =
+            self.binds().filter(is_redundant).map(|(target, _)| target.to_owned()).collect();
+        redundant.iter().for_each(|target| drop(self.mounts.remove(target)));
     }
 
     fn place_pins(&mut self) {

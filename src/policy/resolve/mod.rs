@@ -3,21 +3,23 @@
 mod base;
 mod env;
 mod filesystem;
-mod grant;
+mod git;
+pub(super) mod grant;
 mod layout;
-mod output;
+mod own_files;
 mod process;
+mod protect;
+mod toolchains;
 
 use std::{ffi::OsString, path::Path};
 
-pub(crate) use self::output::create_output;
-use super::{Layers, Settings, file, values};
+pub(crate) use self::own_files::create_output;
+use super::{Layers, Settings, values};
 use crate::{
     error::{Error, Result},
     host::{self, Host},
     plan::{self, Limits, Namespace, Plan, Process, Seccomp, Size},
     seccomp::profile,
-    text,
 };
 
 const HOSTNAME: &str = "agentbox";
@@ -28,8 +30,10 @@ const MIN_MEMORY: Size = Size::mebibytes(6);
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
     args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
     let Layers { settings, mut guarded } = layers;
-    let settings = file::defaults()?.under(settings);
+    let settings = settings.with_defaults()?;
     guarded.extend(settings.process.env_files.iter().chain(&settings.process.seccomp).cloned());
+    // The next run would execute whatever the command put in its place.
+    guarded.extend(std::env::current_exe().map(values::UserPath));
     let mut warnings = Vec::new();
 
     let limits = limits(&settings)?;
@@ -41,6 +45,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         version: plan::FORMAT_VERSION,
         tier: settings.tier.unwrap_or_default(),
         strict: settings.strict.unwrap_or_default(),
+        explain: settings.explain.unwrap_or_default(),
         seccomp: seccomp(&settings, &capabilities, host, &mut warnings)?,
         process: Process {
             args,
@@ -56,6 +61,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         },
         hostname: HOSTNAME.to_owned(),
         mounts: view.layout.into_mounts(),
+        audit: view.audit,
         limits,
         network: settings.network.level.unwrap_or_default(),
         warnings,
@@ -98,7 +104,8 @@ fn seccomp(
     };
     let file = file.expand(&host.home, Path::new(""));
     let context = profile::Context { capabilities, kernel: host::kernel_version() };
-    let profile = profile::parse(&text::read_file(&file, "seccomp profile")?, &context, warnings)
-        .map_err(|error| error.within(file.display()))?;
+    let profile =
+        profile::parse(&own_files::read_input(&file, "seccomp profile", host)?, &context, warnings)
+            .map_err(|error| error.within(file.display()))?;
     Ok(Seccomp { profile: Some(profile), allow })
 }

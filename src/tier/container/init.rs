@@ -20,6 +20,8 @@ use rustix::{
 use super::{
     protocol::{FromInit, Handle, ToInit},
     reaper::Reaper,
+    sentry::{self, Sentry},
+    tracer::Tracer,
 };
 use crate::{
     confine::{
@@ -29,7 +31,8 @@ use crate::{
         landlock::{Abi, Rules},
         namespaces, privileges,
         procfs::Procfs,
-        rootfs, terminal,
+        rootfs::{self, Rootfs},
+        terminal,
     },
     error::{Error, ErrorKind, Result, Step},
     plan::{Namespace, Plan},
@@ -51,8 +54,18 @@ pub(super) struct Init<'a> {
     pub cgroups: &'a Cgroups,
     pub landlock: Abi,
     pub command: Command,
+    pub tracer: Option<Tracer>,
     pub stdio: Stdio,
     pub expiry: Instant,
+}
+
+/// What `init` keeps once it is confined.
+struct Confined {
+    command: Command,
+    tracer: Option<Tracer>,
+    terminal: Option<OwnedFd>,
+    warnings: Vec<String>,
+    expiry: Instant,
 }
 
 impl Init<'_> {
@@ -66,7 +79,33 @@ impl Init<'_> {
         sys::process::exit(1)
     }
 
-    fn serve(mut self, channel: &Channel) -> Result<Infallible> {
+    fn serve(self, channel: &Channel) -> Result<Infallible> {
+        let Confined { command, tracer, terminal, warnings, expiry } = self.confine(channel)?;
+        // What is left is the supervisor's, and whatever the caller leaked.
+        let keep: Vec<_> = terminal.iter().map(AsFd::as_fd).chain([channel.as_fd()]).collect();
+        sys::process::close_all_from(3, &keep).step("close the caller's descriptors")?;
+
+        let (pid, listener) = match command.spawn(terminal.is_some())? {
+            Spawned::Running { pid, listener } => (pid, listener),
+            Spawned::NotExecuted { errno, program_exists } => {
+                let end = End::NotExecuted { errno, program_exists };
+                channel.send(&FromInit::Ended(end)).step("reach the supervisor")?;
+                sys::process::exit(0)
+            }
+        };
+        let supervise = || {
+            hand_over(channel, listener.map(|fd| (Handle::Listener, fd)).into_iter().collect())?;
+            channel.send(&FromInit::Started { warnings }).step("reach the supervisor")?;
+            // The command's stdio should close when it says so. The terminal stays open till the
+            // end, or the supervisor would take a pause in its use for that end.
+            sys::process::close_all_from(0, &keep).step("close the command's stdio")?;
+            Reaper::new(channel, pid, tracer, expiry)?.run()
+        };
+        supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+    }
+
+    /// Every step but those that only the command's own process takes.
+    fn confine(mut self, channel: &Channel) -> Result<Confined> {
         let plan = self.plan;
         die_with_supervisor(channel)?;
         let network =
@@ -79,49 +118,24 @@ impl Init<'_> {
         self.configure_namespaces()?;
 
         let mut rules = Rules::new(self.landlock)?;
-        let root = rootfs::enter(&plan.mounts, std::mem::take(&mut self.user.trees), &mut rules)?;
-        let mut handles: Vec<_> =
-            root.scratch.into_iter().map(|(index, fd)| (Handle::Scratch(index), fd)).collect();
-        match sys::fs::open_beneath(&root.proc, "sysvipc/shm", OFlags::RDONLY) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            file => {
-                handles.push((Handle::SharedSegments, file.step("open /proc/sysvipc/shm")?.into()))
-            }
-        }
-        handles.push((Handle::Proc, root.proc));
-        let slave = install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
+        let mut root = rootfs::enter(plan, std::mem::take(&mut self.user.trees), &mut rules)?;
+        let warnings = root.warnings.drain(..).chain(warning).collect();
+        self.explained(NETWORK_STEP, network.map_or(Ok(()), PendingNetwork::enter))?;
+        let mut handles = open_windows(plan, root, channel)?;
+        let terminal =
+            install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
         hand_over(channel, handles)?;
 
-        network
-            .map_or(Ok(()), PendingNetwork::enter)
-            .map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, &self.procfs))?;
         privileges::drop_all_but(&plan.process.capabilities)?;
         rootfs::change_directory(&plan.process.cwd)?;
         rules.enforce()?;
-        // The caller's leaked descriptors go too. `self.procfs` is among them, so must not be dropped.
-        std::mem::forget(self.procfs);
-        let keep: Vec<_> = slave.iter().map(AsFd::as_fd).chain([channel.as_fd()]).collect();
-        sys::process::close_all_from(3, &keep).step("close the caller's descriptors")?;
-
-        let (pid, listener) = match self.command.spawn(slave.is_some())? {
-            Spawned::Running { pid, listener } => (pid, listener),
-            Spawned::NotExecuted { errno, program_exists } => {
-                let end = End::NotExecuted { errno, program_exists };
-                channel.send(&FromInit::Ended(end)).step("reach the supervisor")?;
-                sys::process::exit(0)
-            }
-        };
-        let supervise = || {
-            hand_over(channel, listener.map(|fd| (Handle::Listener, fd)).into_iter().collect())?;
-            channel
-                .send(&FromInit::Started { warnings: warning.into_iter().collect() })
-                .step("reach the supervisor")?;
-            // The command's stdio should close when it says so. The terminal stays open till the
-            // end, or the supervisor would take a pause in its use for that end.
-            sys::process::close_all_from(0, &keep).step("close the command's stdio")?;
-            Reaper::new(channel, pid, self.expiry)?.run()
-        };
-        supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+        Ok(Confined {
+            command: self.command,
+            tracer: self.tracer,
+            terminal,
+            warnings,
+            expiry: self.expiry,
+        })
     }
 
     /// Takes on the sandbox's ids, and sheds what came from the caller by `fork`.
@@ -172,6 +186,25 @@ fn die_with_supervisor(channel: &Channel) -> Result<()> {
         sys::process::exit(1);
     }
     Ok(())
+}
+
+/// The descriptors through which the supervisor will watch the root.
+fn open_windows(plan: &Plan, root: Rootfs, channel: &Channel) -> Result<Vec<(Handle, OwnedFd)>> {
+    if sentry::posts(plan).next().is_some() {
+        let fds =
+            Sentry::open_handles(&root.proc, root.empty).step("open the sandbox's namespaces")?;
+        channel
+            .send_with(&FromInit::Sentry, &fds.each_ref().map(AsFd::as_fd))
+            .step("reach the supervisor")?;
+    }
+    let mut handles: Vec<_> =
+        root.scratch.into_iter().map(|(index, fd)| (Handle::Scratch(index), fd)).collect();
+    match sys::fs::open_beneath(&root.proc, "sysvipc/shm", OFlags::RDONLY) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+        file => handles.push((Handle::SharedSegments, file.step("open /proc/sysvipc/shm")?.into())),
+    }
+    handles.push((Handle::Proc, root.proc));
+    Ok(handles)
 }
 
 /// Puts the command's stdio on descriptors 0 to 2. Returns its terminal, if it has one.

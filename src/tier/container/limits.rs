@@ -48,6 +48,14 @@ impl Limiter {
                 cpus.whole_cores()
             ));
         }
+        if limiter.is_weak(Controller::Cpu)
+            && plan.seccomp.allow.iter().any(|call| call.name == "sched_setaffinity")
+        {
+            warnings.push(
+                "sched_setaffinity stays refused, because affinity is what limits the CPU here"
+                    .to_owned(),
+            );
+        }
         Ok(limiter)
     }
 

@@ -3,6 +3,7 @@
 //! Three processes take part. The supervisor stays outside. Its child, `init`, builds the sandbox
 //! from within, starts the command, and stays as PID 1 to reap and to pass on signals.
 
+mod config_locks;
 mod init;
 mod limits;
 mod memory;
@@ -10,6 +11,8 @@ mod protocol;
 mod reaper;
 mod refusals;
 mod running;
+mod sentry;
+mod tracer;
 mod watch;
 
 use std::time::Instant;
@@ -21,7 +24,7 @@ use rustix::{
 };
 
 pub(crate) use self::running::{Running, Source};
-use self::{init::Init, limits::Limiter, protocol::ToInit};
+use self::{init::Init, limits::Limiter, protocol::ToInit, running::InitProcess, tracer::Tracer};
 use super::Stdio;
 use crate::{
     confine::{cgroup, command::Command, identity, landlock::Abi, namespaces, procfs::Procfs},
@@ -38,7 +41,8 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     let landlock = choose_landlock(plan, &mut warnings)?;
     let user = identity::choose(plan, &procfs, &mut warnings)?;
     let limiter = Limiter::new(plan, &user, &procfs, &mut warnings)?;
-    let command = prepare_command(plan, &limiter)?;
+    let tracer = plan.explain.then(|| Tracer::new(plan));
+    let command = prepare_command(plan, &limiter, tracer.as_ref())?;
     let enforced = enforced(plan, &limiter, landlock, user.role);
     if let (Stdio::Pipes(pipes), true) = (&stdio, user.is_mapped_by_parent()) {
         // Opening /dev/stdout is checked against the pipe's owner.
@@ -49,6 +53,7 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
             .step("hand over the command's pipes")?;
     }
 
+    let config_locks = config_locks::ConfigLocks::watch(plan);
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
     let Forked::Parent { pid, pidfd } =
         namespaces::fork(&plan.namespaces, limiter.cgroups.birthplace(), &procfs)?
@@ -56,11 +61,20 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
         // While this copy is open, the supervisor's death would go unnoticed.
         drop(channel);
         let cgroups = &limiter.cgroups;
-        Init { plan, procfs, user, cgroups, landlock, command, stdio, expiry }.run(&inits_channel)
+        Init { plan, procfs, user, cgroups, landlock, command, tracer, stdio, expiry }
+            .run(&inits_channel)
     };
     drop((inits_channel, stdio));
 
-    let running = Running::new(plan, pid, pidfd, channel, limiter, enforced, warnings);
+    let running = Running::new(
+        plan,
+        InitProcess::new(pid, pidfd),
+        channel,
+        limiter,
+        config_locks,
+        enforced,
+        warnings,
+    );
     if user.is_mapped_by_parent() {
         user.map(plan.process.user, Some(pid), &procfs).step("map the sandbox's user")?;
         running.tell(ToInit::Mapped)?;
@@ -84,16 +98,23 @@ fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
     Ok(abi)
 }
 
-fn prepare_command(plan: &Plan, limiter: &Limiter) -> Result<Command> {
+fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<Command> {
     let mut random = [[0; 8]; 2];
     getrandom(random.as_flattened_mut(), GetRandomFlags::empty()).step("get random bytes")?;
     let token = random.map(u64::from_ne_bytes);
     let cores = limiter.cores();
-    let filter = seccomp::for_command(
-        &plan.seccomp,
-        seccomp::Extras { token, fixed_affinity: cores.is_some() },
-    )?;
-    Command::new(&plan.process, limiter.rlimits(plan), cores, filter, token)
+    let extras = seccomp::Extras {
+        token,
+        fixed_affinity: cores.is_some(),
+        traced: tracer.map(Tracer::calls).unwrap_or_default(),
+    };
+    Command::new(
+        &plan.process,
+        limiter.rlimits(plan),
+        cores,
+        seccomp::for_command(&plan.seccomp, &extras)?,
+        &extras,
+    )
 }
 
 fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role) -> Enforced {

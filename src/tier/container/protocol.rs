@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::Error,
+    policy::explain::Attempt,
     tier::{End, Order},
 };
 
@@ -18,6 +19,9 @@ pub(super) enum ToInit {
 pub(super) enum FromInit {
     /// Comes with one descriptor for each entry.
     Handles(Vec<Handle>),
+    /// Comes with the descriptors that the sentry needs.
+    Sentry,
+    Attempted(Attempt),
     Started {
         warnings: Vec<String>,
     },

@@ -9,10 +9,13 @@ use nix::sys::{
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::{Errno, retry_on_intr},
-    process::{Pid, WaitOptions, wait},
+    process::{Pid, WaitOptions, WaitStatus, wait},
 };
 
-use super::protocol::{FromInit, ToInit};
+use super::{
+    protocol::{FromInit, ToInit},
+    tracer::{Stop, Tracer},
+};
 use crate::{
     confine::privileges,
     error::{Result, Step},
@@ -23,27 +26,42 @@ use crate::{
 
 /// To `kill`, every process of the namespace but its PID 1.
 const EVERYONE: i32 = -1;
+const OURSELVES: i32 = 1;
+
+const BATCH: usize = 256;
 
 pub(super) struct Reaper<'a> {
     channel: &'a Channel,
     children: SignalFd,
     /// Until it has been reaped, after which its PID may be another's.
     command: Option<Pid>,
+    tracer: Option<Tracer>,
     expiry: Option<Instant>,
     /// In the grace period, the others get their time even if the command needs none.
     is_terminating: bool,
 }
 
 impl<'a> Reaper<'a> {
-    pub(super) fn new(channel: &'a Channel, command: Pid, expiry: Instant) -> Result<Self> {
+    pub(super) fn new(
+        channel: &'a Channel,
+        command: Pid,
+        tracer: Option<Tracer>,
+        expiry: Instant,
+    ) -> Result<Self> {
         let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)
             .step("watch for exits")?;
-        privileges::drop_remaining()?;
-        sys::security::load_filter(&seccomp::for_reaper().to_bytes()).step("confine the reaper")?;
+        match tracer {
+            // A tracer needs every capability that its tracee has.
+            Some(_) => Tracer::adopt(command).step("trace the command, as --explain must")?,
+            None => privileges::drop_remaining()?,
+        }
+        sys::security::load_filter(&seccomp::for_reaper(tracer.is_some()).to_bytes())
+            .step("confine the reaper")?;
         Ok(Self {
             channel,
             children,
             command: Some(command),
+            tracer,
             expiry: Some(expiry),
             is_terminating: false,
         })
@@ -95,29 +113,45 @@ impl<'a> Reaper<'a> {
     /// Returns whether any process is left. Waiting for all of them is what adds up their CPU time.
     fn reap(&mut self) -> io::Result<bool> {
         self.children.read_signal()?;
-        loop {
-            let (pid, status) = match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED) {
-                Ok(Some(child)) => child,
+        let threads_too = WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
+        // A busy command can keep this loop fed, and orders must not wait for it.
+        for _ in 0..BATCH {
+            match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | threads_too) {
+                Ok(Some((pid, status))) if status.stopped() => self.on_stop(pid, status)?,
+                Ok(Some((pid, status))) => self.on_exit(pid, status)?,
                 Ok(None) => return Ok(true),
                 Err(Errno::CHILD) => return Ok(false),
                 Err(errno) => return Err(errno.into()),
-            };
-            if Some(pid) != self.command {
-                continue;
             }
-            let Some(end) = status
-                .exit_status()
-                .map(End::Exited)
-                .or(status.terminating_signal().map(End::Signaled))
-            else {
-                self.channel.send(&FromInit::Stopped)?;
-                continue;
-            };
-            self.command = None;
-            if !self.is_terminating {
-                self.obey(Order::Kill)?;
-            }
-            self.channel.send(&FromInit::Ended(end))?;
         }
+        sys::signal::send(OURSELVES, libc::SIGCHLD).map(|()| true)
+    }
+
+    fn on_stop(&mut self, pid: Pid, status: WaitStatus) -> io::Result<()> {
+        match self
+            .tracer
+            .as_mut()
+            .map_or(Ok(Stop::Suspended), |tracer| tracer.on_stop(pid, status.as_raw()))?
+        {
+            Stop::Suspended if Some(pid) == self.command => self.channel.send(&FromInit::Stopped),
+            Stop::Suspended => Ok(()),
+            Stop::Resumed(failures) => failures
+                .into_iter()
+                .try_for_each(|attempt| self.channel.send(&FromInit::Attempted(attempt))),
+        }
+    }
+
+    fn on_exit(&mut self, pid: Pid, status: WaitStatus) -> io::Result<()> {
+        self.tracer.iter_mut().for_each(|tracer| tracer.forget(pid));
+        let end = status
+            .exit_status()
+            .map(End::Exited)
+            .or(status.terminating_signal().map(End::Signaled));
+        let Some(end) = end.filter(|_| Some(pid) == self.command) else { return Ok(()) };
+        self.command = None;
+        if !self.is_terminating {
+            self.obey(Order::Kill)?;
+        }
+        self.channel.send(&FromInit::Ended(end))
     }
 }

@@ -77,12 +77,14 @@ impl Refusals {
     }
 
     pub(super) fn into_denials(self) -> Vec<Denial> {
-        let denial = |((target, by_floor), count): ((String, bool), u64)| Denial {
-            kind: DenialKind::Syscall,
-            fix: (!by_floor).then(|| format!("--allow-syscall {target}")),
-            rule: if by_floor { "seccomp floor" } else { "process.allow_syscalls" }.to_owned(),
-            target,
-            count,
+        let denial = |((target, by_floor), count): ((String, bool), u64)| {
+            let refusal =
+                |rule| Denial { count, ..Denial::new(DenialKind::Syscall, &target, rule) };
+            if by_floor {
+                refusal("seccomp floor")
+            } else {
+                refusal("process.allow_syscalls").fixed_by("--allow-syscall", &target)
+            }
         };
         self.counts.into_iter().map(denial).collect()
     }

@@ -12,18 +12,21 @@ use rustix::{
 };
 
 use super::{
+    config_locks::ConfigLocks,
     limits::Limiter,
     protocol::{FromInit, Handle, ToInit},
     refusals::Refusals,
+    sentry::{self, Sentry},
     watch::Watch,
 };
 use crate::{
     confine::cgroup::Controller,
     error::{Result, Step},
     plan::Plan,
+    policy::explain::{Attempt, Explainer, Intent},
     report::Enforced,
     sys::{self, channel::Channel, process::Reaped},
-    tier::{Event, Order, Summary},
+    tier::{End, Event, Order, Summary},
 };
 
 /// Something of the sandbox's on which the supervisor waits.
@@ -32,16 +35,21 @@ pub(crate) enum Source {
     Init,
     MemoryAlarm,
     Listener,
+    Mounts,
 }
 
 /// The sandbox's PID 1. Dropping it ends the sandbox, and waits until it is gone.
-struct InitProcess {
+pub(super) struct InitProcess {
     pid: Pid,
     pidfd: OwnedFd,
     is_reaped: bool,
 }
 
 impl InitProcess {
+    pub(super) fn new(pid: Pid, pidfd: OwnedFd) -> Self {
+        Self { pid, pidfd, is_reaped: false }
+    }
+
     fn kill(&self) {
         // The one way to fail is that it has already exited.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
@@ -69,6 +77,9 @@ pub(crate) struct Running<'a> {
     channel: Channel,
     watch: Watch<'a>,
     refusals: Refusals,
+    sentry: Option<Sentry<'a>>,
+    config_locks: Option<ConfigLocks<'a>>,
+    explainer: Option<Explainer<'a>>,
     terminal: Option<OwnedFd>,
     plan: &'a Plan,
     enforced: Enforced,
@@ -78,15 +89,18 @@ pub(crate) struct Running<'a> {
 impl<'a> Running<'a> {
     pub(super) fn new(
         plan: &'a Plan,
-        pid: Pid,
-        pidfd: OwnedFd,
+        init: InitProcess,
         channel: Channel,
         limiter: Limiter,
+        config_locks: Option<ConfigLocks<'a>>,
         enforced: Enforced,
         warnings: Vec<String>,
     ) -> Self {
         Self {
-            init: InitProcess { pid, pidfd, is_reaped: false },
+            init,
+            sentry: None,
+            config_locks,
+            explainer: plan.explain.then(|| Explainer::new(plan)),
             watch: Watch::new(plan, &limiter),
             refusals: Refusals::new(limiter.is_weak(Controller::Cpu)),
             limiter,
@@ -126,7 +140,9 @@ impl<'a> Running<'a> {
         let alarm =
             self.limiter.cgroups.memory_alarm().map(|(fd, flags)| (Source::MemoryAlarm, fd, flags));
         let listener = self.refusals.listener().map(|fd| (Source::Listener, fd, PollFlags::IN));
-        alarm.into_iter().chain(listener).chain([(
+        let mounts =
+            self.sentry.as_ref().map(|sentry| (Source::Mounts, sentry.alarm(), PollFlags::PRI));
+        alarm.into_iter().chain(listener).chain(mounts).chain([(
             Source::Init,
             self.channel.as_fd(),
             PollFlags::IN,
@@ -136,6 +152,7 @@ impl<'a> Running<'a> {
     pub(crate) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Option<Event>> {
         match source {
             Source::Init => self.hear_init(),
+            Source::Mounts => self.check_mounts().map(|()| None),
             Source::MemoryAlarm => {
                 Ok(self.cgroup_is_out_of_memory()?.then_some(Event::OutOfMemory))
             }
@@ -143,6 +160,14 @@ impl<'a> Running<'a> {
                 self.refusals.answer(ready).map(|()| None).step("answer a refused system call")
             }
         }
+    }
+
+    fn check_mounts(&mut self) -> Result<()> {
+        self.sentry.as_mut().map_or(Ok(()), Sentry::check)
+    }
+
+    fn explain(&mut self, attempt: &Attempt) {
+        self.explainer.iter_mut().for_each(|explainer| explainer.consider(attempt));
     }
 
     fn cgroup_is_out_of_memory(&self) -> Result<bool> {
@@ -159,6 +184,15 @@ impl<'a> Running<'a> {
                 kinds.into_iter().zip(fds).for_each(|(kind, fd)| self.keep(kind, fd));
                 return Ok(None);
             }
+            FromInit::Sentry => {
+                self.sentry =
+                    Some(Sentry::new(self.plan, fds.try_into().map_err(sentry::miscounted)?));
+                return Ok(None);
+            }
+            FromInit::Attempted(attempt) => {
+                self.explain(&attempt);
+                return Ok(None);
+            }
             FromInit::Started { mut warnings } => {
                 self.warnings.append(&mut warnings);
                 if !self.refusals.are_observed() {
@@ -171,7 +205,18 @@ impl<'a> Running<'a> {
             }
             FromInit::Failed(error) => return Err(error),
             FromInit::Stopped => Event::Stopped,
-            FromInit::Ended(end) => Event::Ended(end),
+            FromInit::Ended(end) => {
+                if let (End::NotExecuted { errno, .. }, Some(program)) =
+                    (end, self.plan.process.args.first())
+                {
+                    self.explain(&Attempt {
+                        path: self.plan.process.cwd.join(program),
+                        intent: Intent::Execute,
+                        errno,
+                    });
+                }
+                Event::Ended(end)
+            }
             FromInit::Expired => Event::Expired,
         }))
     }
@@ -192,6 +237,8 @@ impl<'a> Running<'a> {
     }
 
     pub(crate) fn tick(&mut self) -> Result<Option<Event>> {
+        // Moving a file away, and making another in its place, detaches nothing and sounds no alarm.
+        self.check_mounts()?;
         let is_over = self.watch.sample().step("measure the sandbox")?;
         Ok(is_over.then_some(Event::OutOfMemory))
     }
@@ -215,6 +262,13 @@ impl<'a> Running<'a> {
             (refused_forks > 0).then(|| super::watch::process_denial(self.plan, refused_forks)),
         );
         denials.extend(self.watch.full_scratch(command_failed));
+        let explained = self.explainer.map(|explainer| explainer.into_denials(command_failed));
+        denials.extend(
+            explained
+                .or_else(|| self.config_locks.map(ConfigLocks::into_denials))
+                .unwrap_or_default(),
+        );
+        self.warnings.extend(self.sentry.into_iter().flat_map(Sentry::into_warnings));
         Ok(Summary {
             out_of_memory,
             cpu_time: counters.cpu_time.unwrap_or(reaped.cpu_time),

@@ -21,7 +21,6 @@ use crate::{
     plan::{MountKind, Plan, Tmpfs},
     policy::values::{Count, FromOs, Scratch, UserPath},
     report::{Denial, DenialKind},
-    text::shell_word,
 };
 
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
@@ -63,9 +62,11 @@ impl Gauge {
             .then(|| self.limit.saturating_sub(value))
     }
 
-    /// A command that hits a limit may give up between two samples, so if it failed, near counts.
+    /// A command can hit a limit and back off between two samples. So if it failed, and the value
+    /// has fallen since, near counts.
     fn reached_limit(self, command_failed: bool) -> bool {
-        self.peak >= self.limit || command_failed && self.peak >= self.limit - self.limit / 10
+        self.peak >= self.limit
+            || command_failed && self.last < self.peak && self.peak >= self.limit - self.limit / 10
     }
 }
 
@@ -97,9 +98,11 @@ impl<'a> Watch<'a> {
     }
 
     pub(super) fn add_scratch(&mut self, index: usize, mount: OwnedFd) {
-        if let Some(planned) = self.plan.mounts.get(index)
-            && let MountKind::Tmpfs(tmpfs) = planned.kind
-        {
+        if let Some(planned) = self.plan.mounts.get(index) {
+            let tmpfs = match planned.kind {
+                MountKind::Tmpfs(tmpfs) => tmpfs,
+                _ => Tmpfs::private_layer(self.plan.limits.memory),
+            };
             self.scratch.push(ScratchGauge {
                 target: &planned.target,
                 tmpfs,
@@ -167,6 +170,7 @@ impl<'a> Watch<'a> {
     /// With every process gone, only scratch space is left to measure.
     pub(super) fn last_sample(&mut self) -> io::Result<bool> {
         let used = self.sample_scratch()?;
+        self.tasks.iter_mut().for_each(|tasks| tasks.last = 0);
         Ok(self.memory.as_mut().is_some_and(|gauge| {
             gauge.record(used);
             gauge.peak > gauge.limit
@@ -193,10 +197,8 @@ impl<'a> Watch<'a> {
 
     /// The kernel keeps no count of the forks that `RLIMIT_NPROC` refuses.
     pub(super) fn reached_process_cap(&self, command_failed: bool) -> bool {
-        // One process under a cap of one has been refused nothing.
-        self.tasks.is_some_and(|tasks| {
-            tasks.reached_limit(command_failed) && (tasks.peak > 1 || command_failed)
-        })
+        // A shell and its child fill the smallest caps without being refused anything.
+        self.tasks.is_some_and(|tasks| tasks.reached_limit(command_failed) && tasks.peak > 2)
     }
 
     pub(super) fn full_scratch(&self, command_failed: bool) -> impl Iterator<Item = Denial> {
@@ -221,16 +223,11 @@ fn scratch_denial(target: &Path, tmpfs: Tmpfs) -> Denial {
         target: UserPath(target.into()),
         tmpfs: Tmpfs { size: tmpfs.size.doubled(), ..tmpfs },
     };
-    Denial {
-        kind: DenialKind::Limit,
-        target: target.to_string_lossy().into_owned(),
-        count: 1,
-        rule: "filesystem.tmpfs".to_owned(),
-        fix: Some(format!("--tmpfs {}", shell_word(larger.to_os()))),
-    }
+    Denial::new(DenialKind::Limit, target.to_string_lossy(), "filesystem.tmpfs")
+        .fixed_by("--tmpfs", larger.to_os())
 }
 
 pub(super) fn process_denial(plan: &Plan, count: u64) -> Denial {
-    let fix = format!("--pids-limit {}", (plan.limits.pids * 2).min(Count::MAX));
-    Denial { count, ..Denial::limit("pids", Some(fix)) }
+    let more = (plan.limits.pids * 2).min(Count::MAX).to_string();
+    Denial { count, ..Denial::limit("pids").fixed_by("--pids-limit", more) }
 }

@@ -1,0 +1,175 @@
+//! `agentbox policy learn`: runs a command again and again, each time with the fixes of the last.
+
+use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Write, path::PathBuf};
+
+use clap::{Args, Parser};
+
+use super::{exec::CommandLine, options::Options, policy::to_toml, print};
+use crate::{
+    error::{Error, Result, Step},
+    host::Host,
+    policy::{self, Layers, Settings, explain::Explainer, learn, values::Version},
+    report::{Denial, DenialKind, Outcome, Report},
+    supervise::{self, Io},
+    text::{inert, shell_word},
+};
+
+const MAX_REHEARSALS: u32 = 25;
+
+/// A command that never has enough must not be given the whole machine, or the whole day.
+const MAX_DOUBLINGS: u32 = 3;
+const MAX_TIMEOUT_DOUBLINGS: u32 = 2;
+
+#[derive(Args)]
+#[command(
+    args_override_self = true,
+    after_help = "The command runs several times, with no stdin. It may read what it asks for, unless that is a \
+                  known secret, but whatever it writes is thrown away."
+)]
+pub(super) struct Learn {
+    #[command(flatten)]
+    command: CommandLine,
+    /// Write the policy to a file instead of stdout
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
+    /// Write the policy as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+/// A denial's fix, read as the command line would read it.
+#[derive(Parser)]
+#[command(no_binary_name = true)]
+struct Fix {
+    #[command(flatten)]
+    options: Options,
+}
+
+struct Learner<'a> {
+    host: &'a Host,
+    base: Layers,
+    args: Vec<OsString>,
+    learned: Settings,
+    doublings: BTreeMap<String, u32>,
+}
+
+impl Learn {
+    pub(super) fn run(self, host: &Host) -> Result<u8> {
+        let (extends, flags) = self.options.clone().into_name_and_settings(host);
+        let args = self.command.into_args()?;
+        let mut learner = Learner {
+            host,
+            base: self.options.into_layers(host)?,
+            args,
+            learned: Settings::default(),
+            doublings: BTreeMap::new(),
+        };
+        File::open("/dev/null")
+            .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
+            .step("close stdin")?;
+        let last = learner.rehearse_until_settled()?;
+
+        let mut policy = flags.under(learner.learned);
+        (policy.version, policy.extends) = (Some(Version), Some(extends));
+        learn::make_portable(&mut policy, host);
+        let text = if self.json {
+            serde_json::to_string_pretty(&policy).step("write JSON")? + "\n"
+        } else {
+            heading(&learner.args, &last.denials) + &to_toml(&policy)?
+        };
+        match &self.output {
+            Some(path) => policy::create_output(path, host)?
+                .write_all(text.as_bytes())
+                .step("write the policy")?,
+            None => print::stdout(text.as_bytes())?,
+        }
+        if last.success() && last.denials.is_empty() {
+            return Ok(0);
+        }
+        let last_words = last.stderr.lines().rev().take(5).collect::<Vec<_>>().into_iter().rev();
+        print::messages(last_words.map(|line| format!("the command said: {line}")));
+        print::explain(&last);
+        print::messages([format!(
+            "the last rehearsal ended with status {}, so the policy may not be enough",
+            last.exit_code
+        )]);
+        Ok(1)
+    }
+}
+
+fn heading(args: &[OsString], refused: &[Denial]) -> String {
+    let command: Vec<_> = args.iter().map(shell_word).collect();
+    let mut lines = vec![
+        format!("Learned from: {}", command.join(" ")),
+        "Review it before use: it grants what the command asked for.".to_owned(),
+    ];
+    lines.extend(refused.iter().map(|denial| {
+        format!("Still refused in the last rehearsal: {} ({})", denial.target, denial.rule)
+    }));
+    lines.iter().map(|line| format!("# {}\n", inert(line))).collect()
+}
+
+impl Learner<'_> {
+    /// Returns the report of the last rehearsal.
+    fn rehearse_until_settled(&mut self) -> Result<Report> {
+        let mut rehearsals = 0;
+        let mut is_traced = true;
+        loop {
+            rehearsals += 1;
+            let mut tried = self.learned.clone();
+            tried.process.allow_syscalls.retain(|call| learn::is_safe_to_try(&call.0.name));
+            let layers = Layers {
+                settings: self.base.settings.clone().under(tried),
+                guarded: self.base.guarded.clone(),
+            };
+            let mut plan = policy::plan(layers, self.args.clone(), self.host)?;
+            learn::rehearse(&mut plan);
+            plan.explain = is_traced;
+            let report = supervise::run(&plan, Io { capture: true, terminal: false }, None)?;
+            if report.outcome == Outcome::Signaled && report.signal == Some(libc::SIGINT) {
+                return Err(Error::runtime("the rehearsal was interrupted"));
+            }
+
+            let before = to_toml(&self.learned)?;
+            report.denials.iter().try_for_each(|denial| self.adopt(denial))?;
+            learn::tidy(&mut self.learned, &Explainer::new(&plan));
+            let is_settled = to_toml(&self.learned)? == before;
+            // A debugger cannot trace what we are tracing, so it gets a last try without that.
+            let may_debug =
+                self.learned.process.allow_syscalls.iter().any(|call| call.0.name == "ptrace");
+            if is_settled
+                && is_traced
+                && may_debug
+                && !report.success()
+                && report.denials.is_empty()
+            {
+                is_traced = false;
+            } else if is_settled || rehearsals >= MAX_REHEARSALS {
+                return Ok(report);
+            }
+        }
+    }
+
+    fn adopt(&mut self, denial: &Denial) -> Result<()> {
+        // Lifting a guard lets the command run code on the host, which only a person should decide.
+        if denial.options.is_empty() || denial.rule == "guard" {
+            return Ok(());
+        }
+        if denial.kind == DenialKind::Limit {
+            let doublings = self.doublings.entry(denial.target.clone()).or_default();
+            *doublings += 1;
+            if *doublings
+                > if denial.target == "timeout" { MAX_TIMEOUT_DOUBLINGS } else { MAX_DOUBLINGS }
+            {
+                return Ok(());
+            }
+        }
+        let fix = Fix::try_parse_from(&denial.options)
+            .map_err(|error| Error::runtime(format!("cannot apply a fix: {error}")))?;
+        self.learned = std::mem::take(&mut self.learned)
+            .under(fix.options.into_name_and_settings(self.host).1);
+        Ok(())
+    }
+}

@@ -1,0 +1,201 @@
+//! Reads git's configuration files. Running git instead would obey the very files in question.
+
+use std::{
+    iter::Peekable,
+    path::{Path, PathBuf},
+    str::Chars,
+};
+
+use crate::host::read_untrusted;
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// git's own limit on depth is ten. This bounds the breadth too.
+const MAX_INCLUDES: usize = 64;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Entry {
+    /// In lower case, as is `key`.
+    pub section: String,
+    pub subsection: Option<String>,
+    pub key: String,
+    pub value: String,
+}
+
+impl Entry {
+    pub(crate) fn is(&self, section: &str, key: &str) -> bool {
+        self.section == section && self.key == key
+    }
+
+    /// The value as a path: `~/` is `home`, and a relative one starts at `base`.
+    pub(crate) fn path(&self, home: &Path, base: &Path) -> PathBuf {
+        self.value.strip_prefix("~/").map_or_else(|| base.join(&self.value), |rest| home.join(rest))
+    }
+}
+
+/// The entries of one file, or `None` if git would reject it too.
+pub(crate) fn read(file: &Path) -> Option<Vec<Entry>> {
+    parse(&String::from_utf8_lossy(&read_untrusted(file, MAX_FILE_BYTES)?))
+}
+
+/// A configuration with its includes in place.
+#[derive(Default)]
+pub(crate) struct Expanded {
+    pub entries: Vec<Entry>,
+    /// The files that it includes, whether or not they exist.
+    pub includes: Vec<PathBuf>,
+}
+
+impl Expanded {
+    /// Adds `file`. `holds` decides the condition of an `includeIf` in a given file.
+    pub(crate) fn add(&mut self, file: &Path, home: &Path, holds: &impl Fn(&str, &Path) -> bool) {
+        for entry in read(file).unwrap_or_default() {
+            let is_included = entry.is("include", "path")
+                || entry.is("includeif", "path")
+                    && holds(entry.subsection.as_deref().unwrap_or_default(), file);
+            if is_included && self.includes.len() < MAX_INCLUDES {
+                let included = entry.path(home, file.parent().unwrap_or(file));
+                self.includes.push(included.clone());
+                self.add(&included, home, holds);
+            } else {
+                self.entries.push(entry);
+            }
+        }
+    }
+}
+
+fn parse(text: &str) -> Option<Vec<Entry>> {
+    let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+    let mut chars = text.chars().peekable();
+    let mut header = (String::new(), None);
+    let mut entries = Vec::new();
+    while let Some(&next) = chars.peek() {
+        match next {
+            '#' | ';' => drop(take_while(&mut chars, |c| c != '\n')),
+            '[' => header = parse_header(&mut chars)?,
+            _ if next.is_ascii_whitespace() => drop(chars.next()),
+            _ if next.is_ascii_alphabetic() => {
+                let key = take_while(&mut chars, |c| c.is_ascii_alphanumeric() || c == '-')
+                    .to_lowercase();
+                take_while(&mut chars, |c| c == ' ' || c == '\t');
+                let value = if chars.next_if_eq(&'=').is_some() {
+                    parse_value(&mut chars)?
+                } else {
+                    "true".to_owned()
+                };
+                entries.push(Entry {
+                    section: header.0.clone(),
+                    subsection: header.1.clone(),
+                    key,
+                    value,
+                });
+            }
+            _ => return None,
+        }
+    }
+    Some(entries)
+}
+
+fn take_while(chars: &mut Peekable<Chars>, wanted: impl Fn(char) -> bool) -> String {
+    std::iter::from_fn(|| chars.next_if(|&c| wanted(c))).collect()
+}
+
+fn parse_header(chars: &mut Peekable<Chars>) -> Option<(String, Option<String>)> {
+    chars.next();
+    let name =
+        take_while(chars, |c| c.is_ascii_alphanumeric() || c == '-' || c == '.').to_lowercase();
+    take_while(chars, |c| c == ' ' || c == '\t');
+    if chars.next_if_eq(&'"').is_none() {
+        chars.next_if_eq(&']')?;
+        // The old spelling of a subsection.
+        return Some(
+            name.split_once('.').map_or((name.clone(), None), |(section, rest)| {
+                (section.into(), Some(rest.into()))
+            }),
+        );
+    }
+    let mut subsection = String::new();
+    loop {
+        match chars.next()? {
+            '"' => return chars.next_if_eq(&']').map(|_| (name, Some(subsection))),
+            '\n' => return None,
+            '\\' => subsection.push(chars.next()?),
+            c => subsection.push(c),
+        }
+    }
+}
+
+fn parse_value(chars: &mut Peekable<Chars>) -> Option<String> {
+    let mut value = String::new();
+    // Blanks count only between other characters, or in quotes.
+    let mut blanks = String::new();
+    let mut is_quoted = false;
+    while let Some(c) = chars.next_if(|&c| c != '\n') {
+        match c {
+            '#' | ';' if !is_quoted => drop(take_while(chars, |c| c != '\n')),
+            _ if c.is_ascii_whitespace() && !is_quoted => {
+                blanks.extend((!value.is_empty()).then_some(c))
+            }
+            _ => {
+                value.push_str(&std::mem::take(&mut blanks));
+                match (c, chars.next_if(|_| c == '\\')) {
+                    ('"', _) => is_quoted = !is_quoted,
+                    ('\\', Some('\n') | None) => {}
+                    ('\\', Some('n')) => value.push('\n'),
+                    ('\\', Some('t')) => value.push('\t'),
+                    ('\\', Some('b')) => value.push('\u{8}'),
+                    ('\\', Some(escaped @ ('\\' | '"'))) => value.push(escaped),
+                    ('\\', Some(_)) => return None,
+                    _ => value.push(c),
+                }
+            }
+        }
+    }
+    (!is_quoted).then_some(value)
+}
+
+/// Writes entries so that git reads them back unchanged.
+pub(crate) fn write(entries: &[Entry]) -> String {
+    let quoted = |text: &str| {
+        format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
+    };
+    let line = |entry: &Entry| {
+        let subsection =
+            entry.subsection.as_ref().map(|name| format!(" {}", quoted(name))).unwrap_or_default();
+        format!("[{}{subsection}]\n\t{} = {}\n", entry.section, entry.key, quoted(&entry.value))
+    };
+    entries.iter().map(line).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_syntax_of_git_config_is_understood() {
+        let text = "\u{feff}[Core] HooksPath = a  b ; note\r\n bare\n[includeIf \"gitdir:~/w\\\"x/\"]\n\
+                    path = \" q#\"r\\\n\\ts\n[old.Style]k=";
+        let entries = parse(text).unwrap();
+        let flat: Vec<_> = entries
+            .iter()
+            .map(|e| (&*e.section, e.subsection.as_deref(), &*e.key, &*e.value))
+            .collect();
+        assert_eq!(
+            flat,
+            [
+                ("core", None, "hookspath", "a  b"),
+                ("core", None, "bare", "true"),
+                ("includeif", Some("gitdir:~/w\"x/"), "path", " q#r\ts"),
+                ("old", Some("style"), "k", ""),
+            ]
+        );
+        assert_eq!(parse(&write(&entries)).unwrap(), entries);
+    }
+
+    #[test]
+    fn what_git_rejects_is_not_half_read() {
+        for text in ["[core", "[a \"b]\nk=1", "[a]\nk = \"open", "[a]\nk = \\q", "[a]\n= 1"] {
+            assert_eq!(parse(text), None, "{text}");
+        }
+    }
+}

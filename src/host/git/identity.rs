@@ -1,0 +1,103 @@
+//! The part of the caller's git configuration that a sandbox may have.
+
+use std::path::{Path, PathBuf};
+
+use super::config::{Entry, Expanded};
+use crate::host::{Host, dirs};
+
+/// Who commits, and what makes `git status` agree with the host's. An allow-list, since tokens
+/// turn up in credential helpers, URLs, headers and aliases, and signing needs a key.
+#[rustfmt::skip]
+const SHARED: &[(&str, &[&str])] = &[
+    ("user", &["name", "email"]),
+    ("author", &["name", "email"]),
+    ("committer", &["name", "email"]),
+    ("core", &["autocrlf", "eol", "safecrlf", "filemode", "ignorecase", "quotepath", "whitespace"]),
+    ("init", &["defaultbranch"]),
+    ("status", &["showuntrackedfiles"]),
+    ("safe", &["directory"]),
+    ("pull", &["rebase", "ff"]),
+    ("merge", &["conflictstyle", "ff"]),
+    ("rebase", &["autosquash", "autostash"]),
+    ("diff", &["algorithm", "renames"]),
+    ("color", &["ui"]),
+];
+
+/// The caller's system and global configuration, as it applies to `git_dir`.
+pub(crate) fn callers_config(host: &Host, git_dir: Option<&Path>) -> Expanded {
+    let mut files = vec![PathBuf::from("/etc/gitconfig")];
+    match dirs::from_env("GIT_CONFIG_GLOBAL") {
+        Some(file) => files.push(file),
+        None => files.extend([config_dir(host).join("config"), host.real_home.join(".gitconfig")]),
+    }
+    let holds = |condition: &str, file: &Path| {
+        git_dir.is_some_and(|git_dir| matches_git_dir(condition, file, git_dir, host))
+    };
+    let mut config = Expanded::default();
+    files.iter().for_each(|file| config.add(file, &host.real_home, &holds));
+    config
+}
+
+pub(crate) fn config_dir(host: &Host) -> PathBuf {
+    dirs::xdg(host, "XDG_CONFIG_HOME", ".config").join("git")
+}
+
+pub(crate) fn is_shared(entry: &Entry) -> bool {
+    // Without its filter, every file in LFS would look modified.
+    entry.section == "filter" && entry.subsection.as_deref() == Some("lfs")
+        || SHARED
+            .iter()
+            .any(|(section, keys)| entry.section == *section && keys.contains(&entry.key.as_str()))
+}
+
+/// Whether an `includeIf "gitdir:…"` in `file` holds. Other kinds of condition never do here.
+fn matches_git_dir(condition: &str, file: &Path, git_dir: &Path, host: &Host) -> bool {
+    let (pattern, ignores_case) = match condition.split_once(':') {
+        Some(("gitdir", pattern)) => (pattern, false),
+        Some(("gitdir/i", pattern)) => (pattern, true),
+        _ => return false,
+    };
+    let start = |dir: &Path, rest: &str| format!("{}/{rest}", dir.display());
+    let mut pattern = match pattern.split_once('/') {
+        Some(("~", rest)) => start(&host.real_home, rest),
+        Some((".", rest)) => start(file.parent().unwrap_or(file), rest),
+        Some(("", _)) => pattern.to_owned(),
+        _ => format!("**/{pattern}"),
+    };
+    if pattern.ends_with('/') {
+        pattern.push_str("**");
+    }
+    let fold = |text: &str| if ignores_case { text.to_lowercase() } else { text.to_owned() };
+    glob(fold(&pattern).as_bytes(), fold(&git_dir.to_string_lossy()).as_bytes())
+}
+
+/// `**` crosses directories; `*` and `?` do not.
+fn glob(pattern: &[u8], text: &[u8]) -> bool {
+    match pattern {
+        [] => text.is_empty(),
+        [b'*', b'*', b'/', rest @ ..] => (0..=text.len())
+            .any(|skip| (skip == 0 || text[skip - 1] == b'/') && glob(rest, &text[skip..])),
+        [b'*', b'*', ..] => true,
+        [b'*', rest @ ..] => {
+            let longest = text.iter().position(|&byte| byte == b'/').unwrap_or(text.len());
+            (0..=longest).any(|skip| glob(rest, &text[skip..]))
+        }
+        [first, rest @ ..] => text.split_first().is_some_and(|(byte, text)| {
+            (byte == first || *first == b'?' && *byte != b'/') && glob(rest, text)
+        }),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::glob;
+
+    #[test]
+    fn globs_match_whole_directories() {
+        let matches = |pattern: &str| glob(pattern.as_bytes(), b"/home/a/work/x/.git");
+        assert!(
+            matches("/home/a/work/**") && matches("**/work/**") && matches("/home/*/work/?/.git")
+        );
+        assert!(!matches("/home/a/wo/**") && !matches("**/ork/**") && !matches("/home/*/.git"));
+    }
+}

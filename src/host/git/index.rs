@@ -1,0 +1,112 @@
+//! Lists the paths in a git index, versions 2 to 4, as `gitformat-index(5)` describes it.
+
+use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+
+use super::config;
+use crate::host::read_untrusted;
+
+const MAX_BYTES: u64 = 256 << 20;
+
+/// Two times, device, inode, mode, owner, group and size.
+const STAT_BYTES: usize = 40;
+const MODE_OFFSET: usize = 24;
+const HAS_EXTENDED_FLAGS: u16 = 0x4000;
+
+/// The mode of an entry that is another repository.
+pub(crate) const GITLINK: u32 = 0o160_000;
+
+/// Calls `visit` with the path and mode of each entry. Returns `None` if the index is not readable.
+pub(crate) fn for_each(
+    git_dir: &Path,
+    common_dir: &Path,
+    visit: impl FnMut(&Path, u32),
+) -> Option<()> {
+    let settings = config::read(&common_dir.join("config")).unwrap_or_default();
+    let is_sha256 = settings
+        .iter()
+        .any(|entry| entry.is("extensions", "objectformat") && entry.value == "sha256");
+    parse(
+        &read_untrusted(&git_dir.join("index"), MAX_BYTES)?,
+        if is_sha256 { 32 } else { 20 },
+        visit,
+    )
+}
+
+fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(&Path, u32)) -> Option<()> {
+    let word = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
+    let version =
+        word(index, 4).filter(|version| index.starts_with(b"DIRC") && (2..=4).contains(version))?;
+    let mut entry = index.get(12..)?;
+    let mut path = Vec::new();
+    for _ in 0..word(index, 8)? {
+        let flags = u16::from_be_bytes(*entry.get(STAT_BYTES + hash_bytes..)?.first_chunk()?);
+        let mut at = STAT_BYTES + hash_bytes + if flags & HAS_EXTENDED_FLAGS == 0 { 2 } else { 4 };
+        // Version 4 says how much of the previous path to drop, and stores only the rest.
+        let dropped = if version == 4 { varint(entry, &mut at)? } else { path.len() };
+        path.truncate(path.len().checked_sub(dropped)?);
+        let rest = entry.get(at..)?;
+        let length = rest.iter().position(|&byte| byte == 0)?;
+        path.extend_from_slice(&rest[..length]);
+        // A split index leaves out the names of the entries that it replaces.
+        if path.is_empty() {
+            return None;
+        }
+        visit(Path::new(OsStr::from_bytes(&path)), word(entry, MODE_OFFSET)?);
+        let end = at + length + 1;
+        entry = entry.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
+    }
+    Some(())
+}
+
+fn varint(bytes: &[u8], at: &mut usize) -> Option<usize> {
+    let mut value = 0usize;
+    loop {
+        let byte = *bytes.get(*at)?;
+        *at += 1;
+        value = value.checked_add(usize::from(byte & 0x7f))?;
+        if byte & 0x80 == 0 {
+            return Some(value);
+        }
+        value = value.checked_add(1)?.checked_mul(0x80)?;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, process::Command};
+
+    use super::*;
+
+    #[test]
+    fn every_version_lists_what_git_wrote() {
+        let dir = tempfile::tempdir().unwrap();
+        let git = |args: &str| {
+            assert!(
+                Command::new("git")
+                    .args(args.split(' '))
+                    .current_dir(&dir)
+                    .output()
+                    .unwrap()
+                    .status
+                    .success()
+            )
+        };
+        let long = format!("a/{}", "x".repeat(200));
+        fs::create_dir(dir.path().join("a")).unwrap();
+        let files = [long.as_str(), "a/é", "b"];
+        files.iter().for_each(|file| fs::write(dir.path().join(file), "").unwrap());
+        git("init");
+        git("add a");
+        git("add --intent-to-add b");
+        for version in [3, 4] {
+            git(&format!("update-index --index-version {version}"));
+            let mut listed = Vec::new();
+            let git_dir = dir.path().join(".git");
+            for_each(&git_dir, &git_dir, |path, _| listed.push(path.to_str().unwrap().to_owned()))
+                .unwrap();
+            assert_eq!(listed, files);
+            let whole = fs::read(git_dir.join("index")).unwrap();
+            assert_eq!(parse(&whole[..100], 20, |_, _| {}), None);
+        }
+    }
+}

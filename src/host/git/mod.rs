@@ -1,0 +1,113 @@
+//! Git repositories, read as files that a sandbox may have written.
+
+pub(crate) mod config;
+pub(crate) mod identity;
+pub(crate) mod index;
+
+use std::{
+    ffi::OsStr,
+    fs,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Path, PathBuf},
+};
+
+use super::{paths, read_untrusted};
+
+/// Submodules can nest, and their names can have slashes.
+const MAX_MODULE_DIRS: usize = 2000;
+
+pub(crate) struct Repository {
+    /// The root of the checkout.
+    pub top: PathBuf,
+    pub git_dir: PathBuf,
+    /// What linked worktrees share. Otherwise the same as `git_dir`.
+    pub common_dir: PathBuf,
+}
+
+impl Repository {
+    /// The repository whose checkout is `top`. Fails, with the reason, if its `.git` leads to
+    /// metadata that does not belong to it: a command can write anything into that file.
+    pub(crate) fn at(top: &Path) -> Result<Option<Self>, &'static str> {
+        let dot_git = top.join(".git");
+        let Ok(meta) = fs::symlink_metadata(&dot_git) else { return Ok(None) };
+        let git_dir = follow(&dot_git).ok_or("it leads nowhere")?;
+        let repository = |common_dir: &Path| {
+            Ok(Some(Self {
+                top: top.into(),
+                git_dir: git_dir.clone(),
+                common_dir: common_dir.into(),
+            }))
+        };
+        if git_dir.starts_with(top) {
+            return if is_git_dir(&git_dir) { repository(&git_dir) } else { Ok(None) };
+        }
+        if !fs::metadata(&git_dir).is_ok_and(|found| found.uid() == meta.uid()) {
+            return Err("what it leads to belongs to another user");
+        }
+        // A linked worktree's metadata names its `.git` file, and a submodule's names its checkout.
+        let worktrees = git_dir.parent().filter(|dir| dir.ends_with("worktrees"));
+        if let Some(common_dir) = worktrees.and_then(Path::parent).filter(|dir| is_git_dir(dir))
+            && checkout_of(&git_dir).as_deref() == Some(top)
+        {
+            return repository(common_dir);
+        }
+        let settings = config::read(&git_dir.join("config")).unwrap_or_default();
+        let names_top = |entry: &config::Entry| {
+            entry.is("core", "worktree")
+                && paths::real(&git_dir.join(&entry.value)).is_ok_and(|dir| dir == top)
+        };
+        if is_git_dir(&git_dir) && settings.iter().any(names_top) {
+            return repository(&git_dir);
+        }
+        Err("what it leads to does not lead back")
+    }
+}
+
+pub(crate) fn is_git_dir(dir: &Path) -> bool {
+    dir.join("HEAD").exists() && dir.join("objects").exists()
+}
+
+/// The path that a one-line file such as `commondir` holds after `prefix`.
+pub(crate) fn read_pointer(file: &Path, prefix: &str) -> Option<PathBuf> {
+    let content = read_untrusted(file, 8192)?;
+    let path = content.trim_ascii_end().strip_prefix(prefix.as_bytes())?;
+    Some(file.parent()?.join(OsStr::from_bytes(path)))
+}
+
+/// The directory that a `.git` is, or points to.
+pub(crate) fn follow(dot_git: &Path) -> Option<PathBuf> {
+    paths::real(&read_pointer(dot_git, "gitdir: ").unwrap_or_else(|| dot_git.into())).ok()
+}
+
+/// The checkout that the metadata of a linked worktree names.
+pub(crate) fn checkout_of(worktree: &Path) -> Option<PathBuf> {
+    paths::real(read_pointer(&worktree.join("gitdir"), "")?.parent()?).ok()
+}
+
+/// The entries of a directory, or none if it cannot be listed.
+pub(crate) fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    fs::read_dir(dir).into_iter().flatten().flatten()
+}
+
+/// The files in a directory of hooks that git would run.
+pub(crate) fn hooks(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
+    entries(dir).filter(|entry| !entry.file_name().as_bytes().ends_with(b".sample"))
+}
+
+/// `git_dir`, and the metadata of its submodules at any depth.
+pub(crate) fn with_modules(git_dir: &Path) -> Vec<PathBuf> {
+    let mut found = vec![git_dir.to_owned()];
+    let mut pending = vec![git_dir.join("modules")];
+    for _ in 0..MAX_MODULE_DIRS {
+        let Some(dir) = pending.pop() else { break };
+        for entry in entries(&dir).map(|entry| entry.path()).filter(|path| path.is_dir()) {
+            if entry.join("HEAD").exists() {
+                pending.push(entry.join("modules"));
+                found.push(entry);
+            } else {
+                pending.push(entry);
+            }
+        }
+    }
+    found
+}

@@ -1,0 +1,77 @@
+//! Opens the files that agentbox itself reads or writes, where an earlier command may have left a
+//! link to a secret, or a FIFO that would hold us before any time limit runs.
+
+use std::{
+    fs::File,
+    io,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{CWD, FileType, Mode, OFlags, ResolveFlags, fcntl_setfl, openat2};
+
+use super::grant;
+use crate::{
+    error::{Error, Result},
+    host::{
+        Host,
+        paths::{self, is_under_any},
+    },
+    plan::Access,
+    text,
+};
+
+/// A shell's `<(…)` and `>(…)`, and the caller's own streams.
+fn is_callers_descriptor(path: &Path) -> bool {
+    is_under_any(
+        &paths::normalise(path),
+        &["/dev/fd", "/proc/self/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"],
+    )
+}
+
+fn check_links(found: &paths::Resolved, access: Access, host: &Host) -> Result<()> {
+    let workspace: Vec<PathBuf> =
+        host.cwd.iter().filter(|cwd| !host.real_home.starts_with(cwd)).cloned().collect();
+    grant::check_links(found, access, &workspace, host)
+}
+
+/// Reads an env file or a profile. `what` names it in errors.
+pub(super) fn read_input(path: &Path, what: &str, host: &Host) -> Result<String> {
+    if let Some(found) = paths::resolve(path).ok().filter(|_| !is_callers_descriptor(path)) {
+        check_links(&found, Access::ReadOnly, host)?;
+        if found.file_type() == FileType::Fifo {
+            return Err(Error::input(format!("the {what} {} is a FIFO", path.display()))
+                .with_remedy("use a regular file, or <(…)"));
+        }
+    }
+    text::read_file(path, what)
+}
+
+/// Creates or empties `path`.
+pub(crate) fn create_output(path: &Path, host: &Host) -> Result<File> {
+    let failed = |cause: io::Error| match cause.raw_os_error() {
+        Some(libc::ELOOP) => Error::input(format!("{} is a symbolic link", path.display()))
+            .with_remedy("name the file itself"),
+        _ => Error::input(format!("cannot write {}", path.display()))
+            .caused_by(cause)
+            .with_remedy("name a file in a writable directory"),
+    };
+    let absolute = host.cwd.as_deref().unwrap_or(Path::new("")).join(path);
+    if is_callers_descriptor(&absolute) {
+        return File::options().append(true).open(path).map_err(failed);
+    }
+    let (dir, name) = absolute
+        .parent()
+        .zip(absolute.file_name())
+        .ok_or_else(|| failed(io::ErrorKind::IsADirectory.into()))?;
+    let dir = paths::resolve(dir).map_err(failed)?;
+    check_links(&dir, Access::ReadWrite, host)?;
+    let flags = OFlags::WRONLY
+        | OFlags::CREATE
+        | OFlags::TRUNC
+        | OFlags::NONBLOCK
+        | OFlags::NOCTTY
+        | OFlags::CLOEXEC;
+    openat2(CWD, dir.path.join(name), flags, Mode::from(0o666), ResolveFlags::NO_SYMLINKS)
+        .and_then(|file| fcntl_setfl(&file, OFlags::empty()).map(|()| file.into()))
+        .map_err(|errno| failed(errno.into()))
+}

@@ -1,0 +1,148 @@
+//! Keeps guards and masks in place while the host works on the same files.
+//!
+//! Editors and `git config` save by renaming a new file over the old, and the kernel then detaches
+//! whatever was mounted on the old one. Until we have mounted again, the new file is unprotected.
+
+use std::{
+    collections::BTreeSet,
+    fs::File,
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
+
+use rustix::{
+    fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, statx},
+    io::Errno,
+    process::{WaitOptions, waitpid},
+    thread::move_into_link_name_space,
+};
+
+use crate::{
+    confine::mount,
+    error::{Error, Result, Step},
+    plan::{Mount, MountKind, Plan},
+    sys::{self, process::Forked},
+};
+
+/// The mounts that take something back from a grant.
+pub(super) fn posts(plan: &Plan) -> impl Iterator<Item = &Mount> {
+    plan.mounts.iter().filter(|mount| {
+        matches!(mount.kind, MountKind::Mask) || mount.as_bind().is_some_and(|bind| bind.is_guard)
+    })
+}
+
+pub(super) struct Sentry<'a> {
+    plan: &'a Plan,
+    root: OwnedFd,
+    empty: OwnedFd,
+    user_namespace: OwnedFd,
+    mount_namespace: OwnedFd,
+    /// Polls as urgent whenever a mount comes or goes.
+    mountinfo: File,
+    restored: BTreeSet<&'a Path>,
+}
+
+impl<'a> Sentry<'a> {
+    /// What `init` opens for the sentry, in the order in which [`Self::new`] takes it.
+    pub(super) fn open_handles(proc: &OwnedFd, empty: OwnedFd) -> io::Result<[OwnedFd; 5]> {
+        let open = |path: &str| {
+            rustix::fs::openat(proc, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
+        };
+        Ok([
+            sys::fs::open_exact("/".as_ref())?,
+            empty,
+            open("self/ns/user")?,
+            open("self/ns/mnt")?,
+            open("self/mountinfo")?,
+        ])
+    }
+
+    pub(super) fn new(
+        plan: &'a Plan,
+        [root, empty, user_namespace, mount_namespace, mountinfo]: [OwnedFd; 5],
+    ) -> Self {
+        Self {
+            plan,
+            root,
+            empty,
+            user_namespace,
+            mount_namespace,
+            mountinfo: mountinfo.into(),
+            restored: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn alarm(&self) -> BorrowedFd<'_> {
+        self.mountinfo.as_fd()
+    }
+
+    /// Mounts again where a mount has gone. If that fails, the run must end.
+    pub(super) fn check(&mut self) -> Result<()> {
+        for post in posts(self.plan) {
+            let path = post.target.display();
+            if self
+                .restore(post)
+                .step(format_args!("protect {path} again, now that it has been replaced"))?
+            {
+                self.restored.insert(&post.target);
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns whether it had to.
+    fn restore(&self, post: &Mount) -> io::Result<bool> {
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let place = match openat2(
+            &self.root,
+            &post.target,
+            flags,
+            Mode::empty(),
+            ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS,
+        ) {
+            // Nothing there to protect, or nothing that the command can reach either.
+            Err(Errno::NOENT | Errno::NOTDIR | Errno::ACCESS) => return Ok(false),
+            place => place?,
+        };
+        if statx(&place, "", AtFlags::EMPTY_PATH, StatxFlags::empty())?
+            .stx_attributes
+            .contains(StatxAttributes::MOUNT_ROOT)
+        {
+            return Ok(false);
+        }
+        // Entering a user namespace cannot be undone, so a child does it.
+        let Forked::Parent { pid, .. } = sys::process::fork_into(0, None)? else {
+            let result = self.mount_from_inside(post, &place);
+            sys::process::exit(
+                result.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0),
+            )
+        };
+        match waitpid(Some(pid), WaitOptions::empty())?.and_then(|(_, status)| status.exit_status())
+        {
+            Some(0) => Ok(true),
+            // Replaced once more meanwhile. The next check finds the new one.
+            Some(libc::ENOENT) => Ok(false),
+            errno => Err(io::Error::from_raw_os_error(errno.unwrap_or(libc::EINTR))),
+        }
+    }
+
+    fn mount_from_inside(&self, post: &Mount, place: &OwnedFd) -> io::Result<()> {
+        move_into_link_name_space(self.user_namespace.as_fd(), None)?;
+        move_into_link_name_space(self.mount_namespace.as_fd(), None)?;
+        match post.kind {
+            MountKind::Mask => mount::cover(place, &self.empty),
+            _ => mount::seal_in_place(place),
+        }
+    }
+
+    pub(super) fn into_warnings(self) -> impl Iterator<Item = String> {
+        self.restored.into_iter().map(|path| {
+            format!("{} was replaced during the run, and unprotected for a moment", path.display())
+        })
+    }
+}
+
+pub(super) fn miscounted(_: Vec<OwnedFd>) -> Error {
+    Error::runtime("the sandbox's reaper sent the wrong number of descriptors")
+}

@@ -1,0 +1,197 @@
+//! For `--explain`: the reaper watches the calls that take a path, and reports those that fail.
+//!
+//! By ptrace rather than seccomp notification, which cannot see a call's result, and which makes
+//! a signal during `open` or `stat` an `EINTR` that programs do not expect.
+
+use std::{
+    collections::BTreeMap, ffi::OsString, fs, io, os::unix::ffi::OsStringExt, path::PathBuf,
+};
+
+use rustix::process::Pid;
+
+use crate::{
+    host::paths,
+    plan::{MountKind, Plan},
+    policy::explain::{Attempt, Intent},
+    seccomp::names,
+    sys::{
+        self,
+        trace::{CallStop, Request, call_stop, read_path, request},
+    },
+};
+
+/// How a call names a path: the argument with its directory, if any, and the one with the path.
+type Operand = (Option<usize>, usize, Use);
+
+#[derive(Clone, Copy)]
+enum Use {
+    For(Intent),
+    /// Reading or writing, by the flags in the next argument.
+    Open,
+}
+
+const READ: Use = Use::For(Intent::Read);
+const WRITE: Use = Use::For(Intent::Write);
+const ENTRY: Use = Use::For(Intent::ChangeEntry);
+
+#[rustfmt::skip]
+const CALLS: &[(&[&str], &[Operand])] = &[
+    (&["open"], &[(None, 0, Use::Open)]),
+    (&["openat"], &[(Some(0), 1, Use::Open)]),
+    (&["stat", "lstat", "access", "chdir"], &[(None, 0, READ)]),
+    (&["newfstatat", "statx", "faccessat", "faccessat2"], &[(Some(0), 1, READ)]),
+    (&["execve"], &[(None, 0, Use::For(Intent::Execute))]),
+    (&["creat", "truncate", "chmod"], &[(None, 0, WRITE)]),
+    (&["fchmodat", "fchmodat2", "utimensat"], &[(Some(0), 1, WRITE)]),
+    (&["mkdir"], &[(None, 0, Use::For(Intent::MakeDirectory))]),
+    (&["mkdirat"], &[(Some(0), 1, Use::For(Intent::MakeDirectory))]),
+    (&["unlink", "rmdir", "mknod"], &[(None, 0, ENTRY)]),
+    (&["unlinkat", "mknodat"], &[(Some(0), 1, ENTRY)]),
+    (&["link", "symlink"], &[(None, 1, ENTRY)]),
+    (&["symlinkat"], &[(Some(1), 2, ENTRY)]),
+    (&["linkat"], &[(Some(2), 3, ENTRY)]),
+    (&["rename"], &[(None, 0, ENTRY), (None, 1, ENTRY)]),
+    (&["renameat", "renameat2"], &[(Some(0), 1, ENTRY), (Some(2), 3, ENTRY)]),
+];
+
+/// The errors with which a sandbox refuses a path.
+const REFUSALS: [i32; 4] = [libc::ENOENT, libc::EACCES, libc::EROFS, libc::EBUSY];
+
+const OPTIONS: i32 = libc::PTRACE_O_TRACESECCOMP
+    | libc::PTRACE_O_TRACESYSGOOD
+    | libc::PTRACE_O_TRACEFORK
+    | libc::PTRACE_O_TRACEVFORK
+    | libc::PTRACE_O_TRACECLONE
+    | libc::PTRACE_O_TRACEEXEC;
+
+/// What a process's stop meant.
+pub(super) enum Stop {
+    /// Job control has stopped it.
+    Suspended,
+    /// It is running again, perhaps after these failures.
+    Resumed(Vec<Attempt>),
+}
+
+pub(super) struct Tracer {
+    operands: BTreeMap<u32, &'static [Operand]>,
+    /// Reading one of these succeeds, and finds nothing.
+    masks: Vec<PathBuf>,
+    /// The call that each thread is in.
+    entered: BTreeMap<i32, (&'static [Operand], [u64; 6])>,
+}
+
+impl Tracer {
+    pub(super) fn new(plan: &Plan) -> Self {
+        let numbered = CALLS.iter().flat_map(|&(calls, operands)| {
+            calls.iter().filter_map(move |call| Some((names::number(call)?, operands)))
+        });
+        let masks = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Mask));
+        Self {
+            operands: numbered.collect(),
+            masks: masks.map(|mask| mask.target.clone()).collect(),
+            entered: BTreeMap::new(),
+        }
+    }
+
+    /// The calls that the filter must stop at.
+    pub(super) fn calls(&self) -> Vec<u32> {
+        self.operands.keys().copied().collect()
+    }
+
+    /// Takes hold of a command that asked to be traced, and has stopped after `execve`.
+    ///
+    /// It could not be seized earlier, when it shared our memory, which nobody may trace. Only a
+    /// seized process can be left stopped by job control, so it is let go and seized now.
+    pub(super) fn adopt(command: Pid) -> io::Result<()> {
+        let until_stopped = || sys::process::wait_for_stop(command);
+        until_stopped()?;
+        request(command, Request::Detach(libc::SIGSTOP))?;
+        until_stopped()?;
+        request(command, Request::Seize(OPTIONS))?;
+        // Seizing a stopped process reports that stop, which nobody asked for.
+        until_stopped()?;
+        sys::signal::send(command.as_raw_pid(), libc::SIGCONT)?;
+        request(command, Request::Continue(0))
+    }
+
+    pub(super) fn on_stop(&mut self, pid: Pid, status: i32) -> io::Result<Stop> {
+        const RETURN_FROM_CALL: i32 = libc::SIGTRAP | 0x80;
+        let mut failures = Vec::new();
+        let next = match (status >> 16, libc::WSTOPSIG(status)) {
+            (
+                libc::PTRACE_EVENT_STOP,
+                libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU,
+            ) => {
+                return request(pid, Request::Listen).map(|()| Stop::Suspended);
+            }
+            (libc::PTRACE_EVENT_SECCOMP, _) | (0, RETURN_FROM_CALL) => {
+                self.on_call(pid, &mut failures)
+            }
+            (0, signal) => Request::Continue(signal),
+            _ => Request::Continue(0),
+        };
+        request(pid, next).map(|()| Stop::Resumed(failures))
+    }
+
+    pub(super) fn forget(&mut self, pid: Pid) {
+        self.entered.remove(&pid.as_raw_pid());
+    }
+
+    fn on_call(&mut self, pid: Pid, failures: &mut Vec<Attempt>) -> Request {
+        match call_stop(pid) {
+            Some(CallStop::Entered { number, arguments }) => {
+                if let Some(operands) =
+                    u32::try_from(number).ok().and_then(|number| self.operands.get(&number))
+                {
+                    self.entered.insert(pid.as_raw_pid(), (operands, arguments));
+                    return Request::UntilCallReturns;
+                }
+            }
+            Some(CallStop::Returned(result)) => {
+                let errno = i32::try_from(result.min(0).unsigned_abs()).unwrap_or_default();
+                let (operands, arguments) =
+                    self.entered.remove(&pid.as_raw_pid()).unwrap_or_default();
+                let may_be_masked = |operand: &Operand| {
+                    errno == 0 && matches!(operand.2, Use::Open) && !self.masks.is_empty()
+                };
+                let telling = operands
+                    .iter()
+                    .filter(|operand| REFUSALS.contains(&errno) || may_be_masked(operand));
+                let attempts =
+                    telling.filter_map(|&operand| attempt(pid, operand, arguments, errno));
+                failures.extend(attempts.filter(|attempt| {
+                    errno != 0 || self.masks.contains(&paths::normalise(&attempt.path))
+                }));
+            }
+            None => {}
+        }
+        Request::Continue(0)
+    }
+}
+
+fn attempt(
+    pid: Pid,
+    (directory, path, usage): Operand,
+    arguments: [u64; 6],
+    errno: i32,
+) -> Option<Attempt> {
+    let int = |index: usize| {
+        i32::from_le_bytes(*arguments[index].to_le_bytes().first_chunk().unwrap_or(&[0; 4]))
+    };
+    let written = PathBuf::from(OsString::from_vec(
+        read_path(pid, arguments[path]).filter(|path| !path.is_empty())?,
+    ));
+    let base = match directory.map(int) {
+        _ if written.is_absolute() => PathBuf::new(),
+        None | Some(libc::AT_FDCWD) => fs::read_link(format!("/proc/{pid}/cwd")).ok()?,
+        Some(fd) => fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?,
+    };
+    let intent = match usage {
+        Use::For(intent) => intent,
+        Use::Open if int(path + 1) & (libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT) == 0 => {
+            Intent::Read
+        }
+        Use::Open => Intent::Write,
+    };
+    Some(Attempt { path: base.join(written), intent, errno })
+}
