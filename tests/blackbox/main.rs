@@ -14,13 +14,20 @@
 //! the program that embeds the library (`blackbox embed`).
 
 mod bad_input;
+mod caches;
+mod denials;
 mod files;
+mod git;
+mod guards;
 mod harness;
+mod learning;
 mod library;
 mod lifetime;
 mod limits;
 mod mounts;
 mod options;
+mod policies;
+mod policy_input;
 mod probe;
 mod process;
 mod profiles;
@@ -29,6 +36,9 @@ mod results;
 mod sockets;
 mod stdio;
 mod syscalls;
+mod terminal;
+mod toolchains;
+mod workflows;
 
 use std::process::ExitCode;
 
@@ -46,12 +56,19 @@ fn main() -> ExitCode {
 
     let topics = [
         bad_input::tests(),
+        caches::tests(),
+        denials::tests(),
         files::tests(),
+        git::tests(),
+        guards::tests(),
+        learning::tests(),
         library::tests(),
         lifetime::tests(),
         limits::tests(),
         mounts::tests(),
         options::tests(),
+        policies::tests(),
+        policy_input::tests(),
         process::tests(),
         profiles::tests(),
         real_work::tests(),
@@ -59,6 +76,9 @@ fn main() -> ExitCode {
         sockets::tests(),
         stdio::tests(),
         syscalls::tests(),
+        terminal::tests(),
+        toolchains::tests(),
+        workflows::tests(),
     ];
     harness::run(topics.into_iter().flatten())
 }

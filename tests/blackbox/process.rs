@@ -1,12 +1,11 @@
 //! What the command's process inherits, and what it can learn of or do to other processes.
 
-use std::fs::File;
-
 use rustix::io::ioctl_fionread;
-use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 
 use crate::harness::Caller::{Root, User};
-use crate::harness::{CANARY, Run, Test, World, confined_processes_in, status_field, test};
+use crate::harness::{
+    CANARY, Run, Terminal, Test, World, confined_processes_in, status_field, test,
+};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -169,18 +168,15 @@ fn session_keyring_is_fresh(world: &World) {
 }
 
 fn caller_terminal_gets_no_input(world: &World) {
-    let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-    let master = openpt(flags).unwrap();
-    unlockpt(&master).unwrap();
-    let terminal = File::from(ioctl_tiocgptpeer(&master, flags).unwrap());
+    let terminal = Terminal::open();
     // The terminal ends up as stderr only, since agentbox would consume what appears on stdin.
     // It is hung up when the session ends, so count its input while that lasts.
     let typed_by = |run: Run<'_>, expected_line| {
-        let run = run.stdin(terminal.try_clone().unwrap()).through(&["setsid", "--ctty"]);
+        let run = run.stdin(terminal.device()).in_new_session();
         let then_wait = ["sh", "-c", r#""$@" 2>&0 </dev/null; exec sleep 60"#, "sh"];
         let mut running = run.through(&then_wait).probe(&["type-into-terminal"]).spawn();
         running.expect_line(expected_line);
-        ioctl_fionread(&terminal).unwrap()
+        ioctl_fionread(terminal.device()).unwrap()
     };
     assert_eq!(typed_by(world.exec(&[]), "controlling terminal: false"), 0);
     assert_ne!(typed_by(world.unconfined().by(Root), "controlling terminal: true"), 0);

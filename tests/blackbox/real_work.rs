@@ -12,25 +12,17 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Requires that a script succeeds with no limit hit, and returns its stdout.
-#[track_caller]
-fn work(world: &World, options: &[&str], script: &str) -> String {
-    let report = world.exec(options).sh(script).report().ended("exited", 0);
-    assert_eq!(report["denials"], serde_json::json!([]));
-    report.stdout().into()
-}
-
 fn gcc_compiles_and_runs_a_program(world: &World) {
     world.write("threads.c", include_str!("fixtures/threads.c"));
     let build_in = |place| format!("gcc -O2 -pthread threads.c -o {place}/a; {place}/a");
-    assert_eq!(work(world, &["--tmpfs", "/tmp:exec"], &build_in("/tmp")), "42\n");
+    assert_eq!(world.exec(&["--tmpfs", "/tmp:exec"]).sh(&build_in("/tmp")).works(), "42\n");
     assert_eq!(world.list("."), ["threads.c"]);
-    assert_eq!(work(world, &["--workspace", "rw"], &build_in(".")), "42\n");
+    assert_eq!(world.exec(&["--workspace", "rw"]).sh(&build_in(".")).works(), "42\n");
 }
 
 fn python_passes_a_multiprocessing_suite(world: &World) {
     world.write("test_pools.py", include_str!("fixtures/test_pools.py"));
-    let printed = work(world, &[], "python3 -m unittest test_pools 2>&1");
+    let printed = world.exec(&[]).sh("python3 -m unittest test_pools 2>&1").works();
     assert!(printed.contains("Ran 6 tests"), "{printed}");
 }
 
@@ -41,17 +33,17 @@ fn git_reads_a_repository(world: &World) {
     world.unconfined().sh(commit).succeeds();
     world.write("file", "two\n");
     let read = "git log --format='%H %s'; git status --short; git diff; git fsck";
-    let inside = work(world, &[], read);
+    let inside = world.exec(&[]).sh(read).works();
     assert!(inside.contains("First\n M file\n"), "{inside}");
     assert_eq!(inside, world.unconfined().sh(read).succeeds());
 }
 
 fn node_runs_a_child_and_a_server(world: &World) {
     world.write("server.js", include_str!("fixtures/server.js"));
-    assert_eq!(work(world, &[], "node server.js"), "the child got: hello\n");
+    assert_eq!(world.exec(&[]).sh("node server.js").works(), "the child got: hello\n");
 }
 
 fn java_starts_under_the_default_limits(world: &World) {
     world.write("Sum.java", include_str!("fixtures/Sum.java"));
-    assert_eq!(work(world, &[], "java Sum.java"), "500500\n");
+    assert_eq!(world.exec(&[]).sh("java Sum.java").works(), "500500\n");
 }

@@ -8,7 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::apt;
 use crate::process::{Run as _, system_program};
-use Evidence::{File, Library, Program};
+use Evidence::{File, Library, Program, PythonModule};
 
 /// The packages for one job.
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -30,6 +30,8 @@ enum Evidence {
     /// A file on the C compiler's library path.
     Library(&'static str),
     File(&'static str),
+    /// A module that the system's Python can import.
+    PythonModule(&'static str),
 }
 
 type Need = (&'static str, Evidence);
@@ -44,8 +46,13 @@ const BUILD: &[Need] = &[
 
 const TEST: &[Need] = &[
     ("python3", Program("python3")),
+    ("python3-venv", PythonModule("ensurepip")),
+    ("python3-pytest", Program("pytest")),
+    ("python3-jsonschema", Program("jsonschema")),
     ("git", Program("git")),
     ("nodejs", Program("node")),
+    ("npm", Program("npm")),
+    ("strace", Program("strace")),
     ("default-jdk-headless", Program("javac")),
     ("make", Program("make")),
     ("util-linux", Program("setpriv")),
@@ -82,6 +89,9 @@ impl Evidence {
             Program(name) => system_program(name).is_some(),
             Library(name) => library(name).is_some(),
             File(path) => Path::new(path).exists(),
+            PythonModule(name) => system_program("python3").is_some_and(|python| {
+                Command::new(python).args(["-c", &format!("import {name}")]).read().is_ok()
+            }),
         }
     }
 }

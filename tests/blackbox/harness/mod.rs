@@ -1,14 +1,18 @@
 //! What every test is built from: a [`World`] to act in, a [`Run`] to start, and what came of it.
 
+mod developer;
 mod host;
 mod output;
 mod run;
 mod suite;
+mod terminal;
 mod world;
 
-pub use host::{Caller, Host, confined_processes_in, eventually, processes_in};
+pub use developer::AUTHOR;
+pub use host::{Caller, Host, PATH, confined_processes_in, eventually, processes_in};
 pub use output::{Report, status_field};
 pub use run::Run;
 pub(crate) use suite::test;
 pub use suite::{Test, run};
+pub use terminal::Terminal;
 pub use world::{CANARY, World};

@@ -76,13 +76,30 @@ impl Report {
         self["stdout"].as_str().expect("stdout is a string")
     }
 
+    #[track_caller]
+    pub fn denials(&self) -> &[Value] {
+        self["denials"].as_array().expect("denials are a list")
+    }
+
+    /// Requires a denial of `kind` for `target`.
+    #[track_caller]
+    pub fn denial(&self, kind: &str, target: &str) -> &Value {
+        match self.denials().iter().find(|d| d["kind"] == kind && d["target"] == target) {
+            Some(denial) => denial,
+            None => panic!("no denial of kind {kind} names {target}: {self}"),
+        }
+    }
+
+    /// Requires a warning that has `text` in it.
+    #[track_caller]
+    pub fn warned_of(&self, text: &str) {
+        assert!(self["warnings"].to_string().contains(text), "no warning has `{text}`: {self}");
+    }
+
     /// Requires a denial for the limit `target`, whose fix uses `option`. Returns that fix.
     #[track_caller]
     pub fn hit_limit(&self, target: &str, option: &str) -> &str {
-        let mut denials = self["denials"].as_array().into_iter().flatten();
-        let Some(denial) = denials.find(|d| d["kind"] == "limit" && d["target"] == target) else {
-            panic!("no denial names the limit on {target}: {self}");
-        };
+        let denial = self.denial("limit", target);
         assert_eq!(denial["rule"], format!("limits.{target}"));
         let fix = denial["fix"].as_str().unwrap_or_default();
         assert!(fix.starts_with(option), "the fix does not use {option}: {self}");

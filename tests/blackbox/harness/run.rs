@@ -8,6 +8,7 @@ use std::thread::{self, JoinHandle};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
+use serde_json::Value;
 
 use super::host::{Caller, PATH, PATIENCE};
 use super::output::{Output, Report};
@@ -22,7 +23,7 @@ pub struct Run<'a> {
     prelude: Vec<String>,
     /// Runs as the caller, and executes the rest.
     wrappers: Vec<String>,
-    /// The options of `agentbox exec`, or none for no sandbox.
+    /// agentbox's subcommand and options, or none for no sandbox.
     options: Option<Vec<String>>,
     command: Vec<OsString>,
     env: Vec<(String, String)>,
@@ -45,12 +46,21 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Adds options of `agentbox exec`. A run with no sandbox ignores them.
+    /// Adds options of agentbox. A run with no sandbox ignores them.
     pub fn options(mut self, more: &[&str]) -> Self {
         if let Some(options) = &mut self.options {
             options.extend(owned(more));
         }
         self
+    }
+
+    /// Adds the options in the `fix` of a denial, as a shell reads them.
+    #[track_caller]
+    pub fn fixed_by(self, denial: &Value) -> Self {
+        let Some(fix) = denial["fix"].as_str() else { panic!("there is no fix in {denial}") };
+        let split = ["bash", "-c", &format!(r"printf '%s\0' {fix}")];
+        let words = self.world.unconfined().command(&split).succeeds();
+        self.options(&words.split_terminator('\0').collect::<Vec<_>>())
     }
 
     /// Appends words to the command, which follows `--`.
@@ -79,6 +89,12 @@ impl<'a> Run<'a> {
     /// Starts agentbox through a program that changes some state and then executes its arguments.
     pub fn through(mut self, wrapper: &[&str]) -> Self {
         self.wrappers.extend(owned(wrapper));
+        self
+    }
+
+    /// Starts in a new session, whose controlling terminal is stdin before any redirection.
+    pub fn in_new_session(mut self) -> Self {
+        self.wrappers.splice(..0, owned(&["setsid", "--ctty"]));
         self
     }
 
@@ -136,7 +152,7 @@ impl<'a> Run<'a> {
     fn into_command(self) -> (Command, String) {
         let mut words = [self.prelude, self.caller.prefix(), self.wrappers].concat();
         if let Some(options) = self.options {
-            words.extend(owned(&[&self.world.agentbox, "exec"]));
+            words.push(self.world.agentbox.clone());
             words.extend(options);
             words.extend((!self.command.is_empty()).then(|| "--".into()));
         }
@@ -206,6 +222,27 @@ impl<'a> Run<'a> {
     #[track_caller]
     pub fn report(self) -> Report {
         self.options(&["--json"]).run().report()
+    }
+
+    /// Requires success with no denial, and returns stdout.
+    #[track_caller]
+    pub fn works(self) -> String {
+        let report = self.report().ended("exited", 0);
+        assert!(report.denials().is_empty(), "expected no denial: {report}");
+        report.stdout().into()
+    }
+
+    /// Requires success, and returns the JSON on stdout.
+    #[track_caller]
+    pub fn json(self) -> Value {
+        let printed = self.succeeds();
+        serde_json::from_str(&printed).expect(&printed)
+    }
+
+    /// The plan that the options add up to.
+    #[track_caller]
+    pub fn plan(self) -> Value {
+        self.options(&["--dry-run"]).command(&["true"]).json()
     }
 
     /// Requires that agentbox refuses to start a command, in one message that has all of `words`.

@@ -26,6 +26,7 @@ pub struct Test {
     guest_callers: &'static [Caller],
     needs_root: bool,
     tools: &'static [&'static str],
+    needs_rustup: bool,
     alone: bool,
 }
 
@@ -39,6 +40,7 @@ impl Test {
             guest_callers: &[],
             needs_root: false,
             tools: &[],
+            needs_rustup: false,
             alone: false,
         }
     }
@@ -67,6 +69,12 @@ impl Test {
         self
     }
 
+    /// Borrows the rustup installation that runs the suite.
+    pub fn needs_rustup(mut self) -> Self {
+        self.needs_rustup = true;
+        self
+    }
+
     /// No other test runs meanwhile: this one needs idle cores, or leaves none.
     pub fn alone(mut self) -> Self {
         self.alone = true;
@@ -86,6 +94,9 @@ impl Test {
     fn reason_to_skip(&self, caller: Caller) -> Option<String> {
         if (self.needs_root || caller != Caller::User) && !suite_is_root() {
             return Some("needs root".into());
+        }
+        if self.needs_rustup && env::var_os("RUSTUP_TOOLCHAIN").is_none() {
+            return Some("needs to be started by rustup's Cargo".into());
         }
         let installed = |tool| PATH.split(':').any(|dir| Path::new(dir).join(tool).exists());
         let missing = self.tools.iter().find(|&&tool| !installed(tool))?;

@@ -95,7 +95,12 @@ impl World {
 
     /// `agentbox exec OPTIONS`, started by the caller in the workspace.
     pub fn exec(&self, options: &[&str]) -> Run<'_> {
-        Run::new(self, Some(options))
+        Run::new(self, Some(&["exec"])).options(options)
+    }
+
+    /// `agentbox policy WORDS`, started by the caller in the workspace.
+    pub fn policy(&self, words: &[&str]) -> Run<'_> {
+        Run::new(self, Some(&["policy"])).options(words)
     }
 
     /// A command that the caller runs in the workspace with no sandbox: a fixture or a control.
@@ -105,6 +110,10 @@ impl World {
 
     pub fn path(&self, path: &str) -> String {
         text(Path::new(&self.workspace).join(path))
+    }
+
+    pub fn in_home(&self, path: &str) -> String {
+        text(Path::new(&self.home).join(path))
     }
 
     /// A path in a directory that is neither in the home directory nor granted.
@@ -138,6 +147,16 @@ impl World {
 
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) -> String {
         self.create(path, |path| fs::write(path, content))
+    }
+
+    /// Makes an executable shell script.
+    pub fn script(&self, path: &str, body: &str) -> String {
+        let path = self.write(path, "");
+        // By a child: were it open for writing here, a concurrent fork could make it ETXTBSY.
+        let fill = self.unconfined().sh(r#"printf '#!/bin/sh\n%s\n' "$1" > "$0""#);
+        fill.command(&[&path, body]).succeeds();
+        self.chmod(&path, 0o755);
+        path
     }
 
     pub fn symlink(&self, link: &str, target: &str) -> String {

@@ -1,0 +1,195 @@
+//! A policy means one thing: mistakes are refused by file and line, and how it was saved is moot.
+
+use serde_json::{Value, json};
+
+use crate::harness::Caller::User;
+use crate::harness::{Test, World, test};
+
+pub fn tests() -> Vec<Test> {
+    let tests = [
+        test!(unknown_keys_get_the_nearest_valid_one),
+        test!(wrong_types_and_values_are_refused),
+        test!(mistake_in_an_extended_file_names_that_file),
+        test!(cycles_of_extends_are_refused),
+        test!(oversized_and_endless_files_are_refused),
+        test!(broken_user_default_is_never_skipped),
+        test!(values_are_never_read_as_options),
+        test!(policy_means_the_same_however_saved),
+        test!(json_policy_means_the_same_however_saved),
+        test!(seccomp_profile_means_the_same_however_saved),
+        test!(env_file_means_the_same_however_saved),
+    ];
+    tests.map(|test| test.locally(&[User])).into()
+}
+
+/// Requires that `exec`, `policy check` and `policy show` all refuse `file`, with all of `words`.
+#[track_caller]
+fn assert_refused(world: &World, file: &str, words: &[&str]) {
+    world.exec(&["--policy", file]).gets_refused(words);
+    for command in ["check", "show"] {
+        world.policy(&[command, file]).run().refused(words);
+    }
+}
+
+#[track_caller]
+fn assert_accepted(world: &World, file: &str) {
+    world.exec(&["--policy", file]).command(&["true"]).succeeds();
+    world.policy(&["check", file]).succeeds();
+}
+
+fn unknown_keys_get_the_nearest_valid_one(world: &World) {
+    for (name, template, wrong, right) in [
+        ("a.toml", "version = 1\n# A comment\nKEY = \"dev\"\n", "extend", "extends"),
+        ("a.toml", "version = 1\n\n[KEY]\npids = 9\n", "limts", "limits"),
+        ("a.toml", "\u{feff}[limits]\r\npids = 9\r\nKEY = \"1g\"\r\n", "memroy", "memory"),
+        ("a.toml", "[filesystem]\n\nKEY = true\n", "toolchain", "toolchains"),
+        ("a.json", "{\n\"process\": {\n\"KEY\": []\n}\n}\n", "allow_syscall", "allow_syscalls"),
+    ] {
+        world.write(name, template.replace("KEY", wrong));
+        let place = format!("{name}: line 3: unknown key `{wrong}`");
+        assert_refused(world, name, &[&place, &format!("the nearest valid key is `{right}`")]);
+        assert_accepted(world, &world.write(name, template.replace("KEY", right)));
+    }
+}
+
+fn wrong_types_and_values_are_refused(world: &World) {
+    for (key, good, bad) in [
+        ("version", "1", &["2", "\"one\""][..]),
+        ("explain", "true", &["\"yes\"", "1"]),
+        ("extends", "\"dev\"", &["[\"dev\"]", "\"dve\"", "\"absent.toml\""]),
+        ("limits", "{}", &["3"]),
+        ("limits.pids", "9", &["true", "-1", "1.5", "99999999999"]),
+        ("limits.memory", "\"1g\"", &["\"lots\"", "[]", "1g"]),
+        ("filesystem.workspace", "\"rw\"", &["true", "\"writable\""]),
+        ("filesystem.read", "[\".\"]", &["\".\"", "[1]", r#"["a\u0000b"]"#]),
+        ("process.env", "[\"A=1\"]", &["{ A = 1 }", r#"["A=\u0000"]"#]),
+    ] {
+        let policy = |value| world.write("a.toml", format!("# A comment\n{key} = {value}\n"));
+        assert_accepted(world, &policy(good));
+        for value in bad {
+            assert_refused(world, &policy(value), &["a.toml: line 2"]);
+        }
+    }
+    for (again, complaint) in [("pids", "line 3: duplicate key"), ("PIDS", "`pids` is given twice")]
+    {
+        let file = world.write("a.toml", format!("[limits]\npids = 1\n{again} = 2\n"));
+        assert_refused(world, &file, &["a.toml: line", complaint]);
+    }
+}
+
+fn mistake_in_an_extended_file_names_that_file(world: &World) {
+    world.write("top.toml", "extends = \"base.toml\"\n");
+    world.write("base.toml", "[limits]\n\npid = 9\n");
+    assert_refused(world, "top.toml", &["base.toml: line 3", "`pids`"]);
+    world.write("base.toml", "[limits]\n\npids = 9\n");
+    assert_accepted(world, "top.toml");
+}
+
+fn cycles_of_extends_are_refused(world: &World) {
+    let extending = |file, base| world.write(file, format!("version = 1\nextends = \"{base}\"\n"));
+    extending("a.toml", "b.toml");
+    world.symlink("alias.toml", "a.toml");
+    for back in ["a.toml", "b.toml", "../project/a.toml", "alias.toml"] {
+        extending("b.toml", back);
+        assert_refused(world, "a.toml", &["cycle", "b.toml: line 2"]);
+    }
+    extending("b.toml", "dev");
+    assert_accepted(world, "a.toml");
+}
+
+fn oversized_and_endless_files_are_refused(world: &World) {
+    const LIMIT: usize = 1 << 20;
+    assert_accepted(world, &world.write("a.toml", "#".repeat(LIMIT)));
+    assert_refused(world, &world.write("a.toml", "#".repeat(LIMIT + 1)), &["a.toml", "1 MiB"]);
+    assert_refused(world, "/dev/zero", &["/dev/zero", "1 MiB"]);
+    let deep = format!("filesystem.read = {}", "[".repeat(100_000));
+    assert_refused(world, &world.write("a.toml", deep), &["a.toml: line 1"]);
+    assert_refused(world, &world.write("a.toml", b"\n# caf\xe9\n"), &["a.toml", "line 2"]);
+}
+
+fn broken_user_default_is_never_skipped(world: &World) {
+    let file = world.write(&world.in_home(".config/agentbox/policy.toml"), "strcit = true\n");
+    world.exec(&[]).gets_refused(&[&file, "line 1", "`strict`"]);
+    world.exec(&[]).env("AGENTBOX_POLICY", "dve").gets_refused(&["AGENTBOX_POLICY", "dve"]);
+    assert_accepted(world, "default");
+}
+
+fn values_are_never_read_as_options(world: &World) {
+    world.mkdir("--workspace=rw");
+    let policy = "filesystem.write = [\"--workspace=rw\"]\n\
+                  process = { user = \"1\", env = [\"A=1 --workspace rw $HOME\"] }\n";
+    let run = || world.exec(&["--policy", &world.write("a.toml", policy)]);
+    let script = "id -u; echo \"$A\"; touch ./--workspace=rw/made";
+    assert_eq!(run().sh(script).succeeds(), "1\n1 --workspace rw $HOME\n");
+    run().sh("touch made").fails_with("Read-only");
+}
+
+/// `text` as other editors and systems would save it.
+fn saved_forms(text: &str) -> [Vec<u8>; 6] {
+    let everything = format!("\u{feff}{}", text.replace('\n', " \t\r\n"));
+    [
+        format!("\u{feff}{text}").into(),
+        text.replace('\n', "\r\n").into(),
+        text.replace('\n', " \t\n").into(),
+        text.trim_end().into(),
+        everything.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        everything.into(),
+    ]
+}
+
+/// Requires one plan from every form of each of `spellings`, given to `option`. Returns that plan.
+#[track_caller]
+fn common_plan(world: &World, option: &str, name: &str, spellings: &[&str]) -> Value {
+    let plan = |content: &[u8]| {
+        let file = world.write(&world.outside(&format!("réglages 設定/{name}")), content);
+        world.exec(&[&format!("{option}{file}")]).plan()
+    };
+    let clean = plan(spellings[0].as_bytes());
+    assert_ne!(clean, world.exec(&[]).plan());
+    for form in spellings.iter().flat_map(|text| saved_forms(text)) {
+        assert_eq!(plan(&form), clean, "from \"{}\"", form.escape_ascii());
+    }
+    clean
+}
+
+fn policy_means_the_same_however_saved(world: &World) {
+    let data = world.mkdir(&world.in_home("Données 数据"));
+    let clean = "extends = \"dev\"\ntier = \"container\"\n\
+                 [filesystem]\nworkspace = \"ro\"\nread = [\"~/Données 数据\"]\n\
+                 tmpfs = [\"/scratch:size=1m,exec\"]\n\
+                 [limits]\nmemory = \"1g\"\ntimeout = \"90s\"\n[network]\nlevel = \"none\"\n\
+                 [process]\ncap_add = [\"CHOWN\"]\nallow_syscalls = [\"ptrace\"]\n";
+    let recased = "Extends = \"DEV\"\nTIER = \"Container\"\n\
+                   [FileSystem]\nWorkspace = \"RO\"\nREAD = [\"~/Données 数据\"]\n\
+                   Tmpfs = [\"/scratch:SIZE=1M,Exec\"]\n\
+                   [LIMITS]\nMemory = \"1G\"\nTimeout = \"90S\"\n[Network]\nLevel = \"None\"\n\
+                   [Process]\nCap_Add = [\"chown\"]\nALLOW_SYSCALLS = [\"PTRACE\"]\n";
+    let plan = common_plan(world, "--policy=", "policy.toml", &[clean, recased]);
+    assert!(plan["mounts"].as_array().unwrap().iter().any(|mount| mount["source"] == *data));
+}
+
+fn json_policy_means_the_same_however_saved(world: &World) {
+    let clean = "{\n\"filesystem\": {\"workspace\": \"rw\"},\n\"limits\": {\"pids\": 9}\n}\n";
+    let plan = common_plan(world, "--policy=", "policy.json", &[clean, &clean.to_uppercase()]);
+    assert_eq!(plan, world.exec(&["--workspace", "rw", "--pids-limit", "9"]).plan());
+}
+
+fn seccomp_profile_means_the_same_however_saved(world: &World) {
+    let profile = json!({
+        "defaultAction": "SCMP_ACT_ALLOW",
+        "syscalls": [{
+            "names": ["socket"], "action": "SCMP_ACT_ERRNO", "errnoRet": libc::EDOM,
+            "args": [{"index": 0, "value": libc::AF_INET, "op": "SCMP_CMP_EQ"}],
+        }],
+    });
+    let clean = format!("{profile:#}\n");
+    let spellings = [&*clean, &clean.to_uppercase(), &clean.to_lowercase()];
+    let plan = common_plan(world, "--security-opt=seccomp=", "profile.json", &spellings);
+    assert!(plan["seccomp"].to_string().contains("socket"), "{plan}");
+}
+
+fn env_file_means_the_same_however_saved(world: &World) {
+    let clean = "FIRST=1\n# A comment\n\nPlace=/Données/数据\nEMPTY=\n";
+    let flags = ["-e", "FIRST=1", "-e", "Place=/Données/数据", "-e", "EMPTY="];
+    assert_eq!(common_plan(world, "--env-file=", "env", &[clean]), world.exec(&flags).plan());
+}

@@ -1,0 +1,171 @@
+//! The `dev` policy shares the toolchains on `PATH`, and nothing that lies beside them.
+
+use crate::harness::{CANARY, PATH, Run, Test, World, test};
+
+pub fn tests() -> Vec<Test> {
+    let layouts = LAYOUTS.iter().map(|layout| {
+        let name = format!("{}_layout_runs_read_only_without_its_tokens", layout.manager);
+        Test::new(module_path!(), &name, |world| layout.check(world))
+    });
+    let others = [
+        test!(toolchain_off_the_path_is_not_shared),
+        test!(path_entry_that_the_workspace_controls_grants_nothing),
+        test!(path_entry_never_shares_the_home_or_a_secret),
+        test!(cargo_config_comes_without_tokens),
+        test!(toolchains_can_be_switched_off),
+    ];
+    layouts.chain(others).collect()
+}
+
+/// Where a version manager puts things, relative to the home directory.
+struct Layout {
+    manager: &'static str,
+    /// The command, in a directory on `PATH`.
+    command: &'static str,
+    /// The program that the command is a link to, if it is one.
+    link_to: Option<&'static str>,
+    /// What that program needs to read.
+    needs: &'static [&'static str],
+    private: &'static [&'static str],
+}
+
+const LAYOUTS: &[Layout] = &[
+    Layout {
+        manager: "rustup",
+        command: ".cargo/bin/cargo",
+        link_to: Some(".cargo/bin/rustup"),
+        needs: &[".rustup/settings.toml", ".rustup/toolchains/stable/bin/cargo"],
+        private: &[".cargo/credentials.toml", ".cargo/credentials"],
+    },
+    Layout {
+        manager: "pyenv",
+        command: ".pyenv/shims/python",
+        link_to: None,
+        needs: &[".pyenv/libexec/pyenv", ".pyenv/version", ".pyenv/versions/3.13.0/bin/python"],
+        private: &[".pypirc", ".config/pip/pip.conf"],
+    },
+    Layout {
+        manager: "nvm",
+        command: ".nvm/versions/node/v22.0.0/bin/npm",
+        link_to: Some(".nvm/versions/node/v22.0.0/lib/node_modules/npm/bin/npm-cli.js"),
+        needs: &[".nvm/versions/node/v22.0.0/include/node/node.h"],
+        private: &[".npmrc", ".nvm/versions/node/v22.0.0/etc/npmrc"],
+    },
+    Layout {
+        manager: "uv",
+        command: ".local/bin/python3.13",
+        link_to: Some(".local/share/uv/python/cpython-3.13.0/bin/python3.13"),
+        needs: &[".local/share/uv/python/cpython-3.13.0/lib/python3.13/os.py"],
+        private: &[".local/share/uv/credentials/credentials.toml", ".local/share/mail/inbox"],
+    },
+    Layout {
+        manager: "conda",
+        command: "miniconda3/bin/conda",
+        link_to: None,
+        needs: &["miniconda3/lib/python3.13/os.py", "miniconda3/conda-meta/history"],
+        private: &[".condarc", "miniconda3/.condarc"],
+    },
+    UNKNOWN,
+];
+
+const UNKNOWN: Layout = Layout {
+    manager: "unknown",
+    command: "sdk/bin/compile",
+    link_to: None,
+    needs: &["sdk/lib/runtime", "sdk/share/templates/main"],
+    private: &["sdk/licence-key", "sdk/accounts/token"],
+};
+
+impl Layout {
+    /// Returns the directory to put on `PATH`, and the command's name.
+    fn install(&self, world: &World) -> (String, &'static str) {
+        let needs = self.needs.iter().map(|file| world.write(&world.in_home(file), "+"));
+        let body = format!("cat {}", needs.collect::<Vec<_>>().join(" "));
+        let program = world.script(&world.in_home(self.link_to.unwrap_or(self.command)), &body);
+        if self.link_to.is_some() {
+            world.symlink(&world.in_home(self.command), &program);
+        }
+        for file in self.private {
+            world.write(&world.in_home(file), CANARY);
+        }
+        let (directory, name) = self.command.rsplit_once('/').unwrap();
+        (world.in_home(directory), name)
+    }
+
+    fn check(&self, world: &World) {
+        let (directory, name) = self.install(world);
+        let dev = || with_path(world.dev(), &directory);
+        assert_eq!(dev().command(&[name]).works(), "+".repeat(self.needs.len()));
+        let by_default = with_path(world.exec(&[]), &directory);
+        by_default.command(&[world.in_home(self.command)]).run().exited(127);
+
+        for file in self.needs.iter().chain([&self.command]) {
+            dev().sh(&format!("echo >> ~/{file}")).fails_with("Read-only");
+        }
+        assert_eq!(dev().canaries_in_reach(), [""; 0]);
+        assert_eq!(world.unconfined().canaries_in_reach().len(), self.private.len());
+    }
+}
+
+fn with_path<'a>(run: Run<'a>, entry: &str) -> Run<'a> {
+    run.env("PATH", &format!("{entry}:{PATH}"))
+}
+
+fn toolchain_off_the_path_is_not_shared(world: &World) {
+    let (directory, name) = UNKNOWN.install(world);
+    let by_path = || world.dev().command(&[format!("{directory}/{name}")]);
+    by_path().run().exited(127);
+    with_path(by_path(), &directory).succeeds();
+}
+
+fn path_entry_that_the_workspace_controls_grants_nothing(world: &World) {
+    let (directory, name) = UNKNOWN.install(world);
+    let program = format!("{directory}/{name}");
+    world.symlink("tools", &directory);
+    world.symlink(".venv", &world.in_home("sdk"));
+    world.symlink(&format!("bin/{name}"), &program);
+    let by_way_of_the_workspace = world.symlink(&world.in_home("shortcut"), &world.path("tools"));
+
+    let entries = ["tools", ".venv/bin", "bin"].map(|entry| world.path(entry));
+    for entry in entries.into_iter().chain([by_way_of_the_workspace, "../sdk/bin".into()]) {
+        with_path(world.unconfined(), &entry).sh(name).succeeds();
+        with_path(world.dev(), &entry).command(&["cat", &program]).fails_with("No such file");
+    }
+    with_path(world.dev(), &directory).command(&["cat", &program]).succeeds();
+}
+
+fn path_entry_never_shares_the_home_or_a_secret(world: &World) {
+    world.plant_secrets();
+    world.write(&world.in_home("diary"), CANARY);
+    world.script(&world.in_home("bin/greet"), "echo hello");
+    world.symlink(&world.in_home("bin/key"), &world.in_home(".ssh/id_ed25519"));
+    let entries = ["bin", "", ".ssh", ".aws", ".."].map(|entry| world.in_home(entry)).join(":");
+    assert_eq!(with_path(world.dev(), &entries).sh("greet").works(), "hello\n");
+    assert_eq!(with_path(world.dev(), &entries).canaries_in_reach(), [""; 0]);
+    assert_ne!(world.unconfined().canaries_in_reach(), [""; 0]);
+}
+
+fn cargo_config_comes_without_tokens(world: &World) {
+    world.script(&world.in_home(".cargo/bin/cargo"), "cat ~/.cargo/config.toml");
+    let config = format!(
+        "registry = {{ token = \"{CANARY}\" }}\n[build]\njobs = 3\n\
+         [registries.work]\nindex = \"sparse+https://example.org/\"\ntoken = \"{CANARY}\"\n"
+    );
+    world.write(&world.in_home(".cargo/config.toml"), config);
+    let cargo = |run| with_path(run, &world.in_home(".cargo/bin")).sh("cargo").succeeds();
+    let inside = cargo(world.dev());
+    assert!(!inside.contains(CANARY), "{inside}");
+    let inside: toml::Table = inside.parse().unwrap();
+    assert_eq!(inside["build"]["jobs"], 3.into());
+    assert_eq!(inside["registries"]["work"]["index"], "sparse+https://example.org/".into());
+    assert!(cargo(world.unconfined()).contains(CANARY));
+}
+
+fn toolchains_can_be_switched_off(world: &World) {
+    let (directory, name) = UNKNOWN.install(world);
+    for (base, toolchains, status) in [("dev", false, 127), ("default", true, 0)] {
+        let text = format!("extends = \"{base}\"\nfilesystem.toolchains = {toolchains}\n");
+        let run = world.exec(&["--policy", &world.write("policy.toml", text)]);
+        with_path(run, &directory).command(&[name]).run().exited(status);
+    }
+}
