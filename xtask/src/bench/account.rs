@@ -1,4 +1,4 @@
-//! A user to measure as, with a made-up home directory and a small git project to work in.
+//! A user to measure as, with a developer's home directory and a small git project to work in.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt as _;
@@ -14,6 +14,22 @@ use crate::process::{Run as _, is_root, system_program};
 
 /// Who root becomes to be an ordinary user. It needs no entry in `/etc/passwd`.
 const ORDINARY_ID: u32 = 1500;
+
+/// What the `dev` policy has to find, share or hide: paths in the home directory, and contents.
+const HOME_FILES: &[(&str, &str)] = &[
+    (".gitconfig", "[user]\nname = bench\nemail = bench@localhost\n[credential]\nhelper = store\n"),
+    (".cargo/bin/cargo", ""),
+    (".cargo/config.toml", "[build]\njobs = 2\n"),
+    (".cargo/registry/cache/local/greeting-1.0.0.crate", ""),
+    (".rustup/settings.toml", "default_toolchain = \"stable\"\n"),
+    (".rustup/toolchains/stable/bin/rustc", ""),
+    (".npm/_cacache/index-v5/entry", ""),
+    (".aws/credentials", "made up\n"),
+    (".cargo/credentials.toml", "# made up\n"),
+    (".npmrc", "# made up\n"),
+    (".ssh/id_ed25519", "made up\n"),
+    ("project/main.py", "print('hello')\n"),
+];
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -51,7 +67,7 @@ impl Account {
         for path in [&copy, account.directory.path()] {
             fs::set_permissions(path, Permissions::from_mode(0o755))?;
         }
-        account.create_project()?;
+        account.create_home()?;
         Ok(Some(account))
     }
 
@@ -60,7 +76,8 @@ impl Account {
         let mut words = line.split_whitespace();
         let mut command = Command::new(self.resolve(words.next().unwrap_or_default()));
         command.args(words).current_dir(self.project());
-        command.env_clear().env("PATH", "/usr/local/bin:/usr/bin:/bin").env("HOME", self.home());
+        let path = format!("{}/.cargo/bin:/usr/local/bin:/usr/bin:/bin", self.home().display());
+        command.env_clear().env("PATH", path).env("HOME", self.home());
         // The ids change between fork and exec, so no wrapper program is timed. They are set even
         // when they are the caller's, so that every role is spawned by the same route.
         command.uid(self.uid).gid(self.gid);
@@ -83,13 +100,15 @@ impl Account {
         self.home().join("project")
     }
 
-    fn create_project(&self) -> Result<()> {
-        fs::create_dir_all(self.project())?;
-        fs::write(self.project().join("main.py"), "print('hello')\n")?;
+    fn create_home(&self) -> Result<()> {
+        for (name, content) in HOME_FILES {
+            let path = self.home().join(name);
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(path, content)?;
+        }
         let owner = format!("{}:{}", self.uid, self.gid);
         Command::new("chown").args(["-R", &owner]).arg(self.home()).run()?;
-        let commit = "git -c user.name=bench -c user.email=bench@localhost commit -qm Start";
-        ["git init -qb main", "git add .", commit]
+        ["git init -qb main", "git add .", "git commit -qm Start"]
             .iter()
             .try_for_each(|line| self.command(line).run())
     }

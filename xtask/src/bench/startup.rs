@@ -13,6 +13,9 @@ type Contender = (&'static str, &'static str);
 
 const AGENTBOX: Contender = ("agentbox", "agentbox exec -- /usr/bin/true");
 
+const DEV_POLICY: Contender =
+    ("agentbox --policy dev", "agentbox exec --policy dev -- /usr/bin/true");
+
 /// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
 const BUBBLEWRAP: Contender = (
     "bubblewrap",
@@ -21,7 +24,8 @@ const BUBBLEWRAP: Contender = (
      --proc /proc --dev /dev --tmpfs /tmp /usr/bin/true",
 );
 
-const CONTENDERS: &[Contender] = &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX];
+const CONTENDERS: &[Contender] =
+    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY];
 
 /// A bound on the ratio of two medians.
 struct Target {
@@ -34,6 +38,8 @@ struct Target {
 const TARGETS: &[Target] = &[
     Target { role: Role::Ordinary, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
     Target { role: Role::Root, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
+    Target { role: Role::Ordinary, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
+    Target { role: Role::Root, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
 ];
 
 pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
