@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::Caller::{Root, User};
-use crate::harness::{Run, Test, World, test};
+use crate::harness::{CANARY, Run, Test, World, test};
 use crate::syscalls::{assert_all_get, errnos};
 
 pub fn tests() -> Vec<Test> {
@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(fix_makes_the_workspace_writable),
         test!(fix_lets_a_program_in_tmp_run),
         test!(fix_survives_the_shell_whatever_the_path),
+        test!(secrets_and_hidden_paths_have_no_fix),
         test!(files_are_observed_only_on_request),
         test!(ordinary_errors_are_no_denials),
         test!(runtimes_make_no_noise).needs(&["python3", "node", "git", "gcc"]),
@@ -147,6 +148,28 @@ fn fix_survives_the_shell_whatever_the_path(world: &World) {
         let file = world.write(&world.outside(name), "");
         assert_fixable("file", &file, || explained(world).command(&["cat", &file]));
     }
+}
+
+fn secrets_and_hidden_paths_have_no_fix(world: &World) {
+    world.plant_secrets();
+    let (directory, hidden) = world.canary();
+    let [key, npmrc] = [".ssh/id_ed25519", ".npmrc"].map(|file| world.in_home(file));
+    let ordinary = world.write(&world.in_home("notes"), "");
+    let link = world.symlink(&world.outside("innocent"), &key);
+    let read = || {
+        let run = explained(world).options(&["--hide", &directory]);
+        run.command(&["cat", &key, &npmrc, &hidden, &link, &ordinary])
+    };
+    let report = read().report();
+    for file in [&key, &npmrc, &hidden] {
+        assert_eq!(report.denial("file", file)["fix"], Value::Null, "{file}");
+    }
+    let fixes: Vec<_> = report.denials().iter().filter_map(|d| d["fix"].as_str()).collect();
+    assert_eq!(fixes, [format!("--ro {ordinary}")]);
+
+    let output = read().run();
+    assert_eq!(output.stderr.matches("--ro").count(), 1, "{output}");
+    assert!(!output.stdout.contains(CANARY));
 }
 
 fn files_are_observed_only_on_request(world: &World) {

@@ -15,6 +15,8 @@ pub fn tests() -> Vec<Test> {
         test!(global_excludes_apply),
         test!(linked_worktree_gets_its_metadata_only),
         test!(submodule_checkout_gets_its_metadata_only),
+        test!(subdirectory_commits_without_deleting_its_siblings),
+        test!(forged_pointer_grants_nothing),
         test!(linked_git_directory_grants_nothing),
         test!(refused_change_of_config_names_the_guard),
     ];
@@ -144,6 +146,37 @@ fn submodule_checkout_gets_its_metadata_only(world: &World) {
     inside().sh(&format!("echo >> {main}/.git/modules/vendor/config")).fails_with("Read-only");
     for file in ["README", ".git/config"] {
         inside().sh(&format!("cat {main}/{file}")).fails_with("No such file");
+    }
+}
+
+fn subdirectory_commits_without_deleting_its_siblings(world: &World) {
+    world.repository(".");
+    world.write(".env", CANARY);
+    commit_in(world, "src");
+    assert_eq!(world.on_host("git ls-files"), "README\nsrc/main.c\nsrc/new\n");
+
+    let inside = || world.dev().cwd("src");
+    assert_eq!(inside().sh("cat ../README").works(), "Read me\n");
+    inside().sh("cat ../.env").fails_with("No such file");
+    for file in ["README", ".git/config", ".git/hooks/new"] {
+        inside().sh(&format!("echo >> ../{file}")).fails_with("Read-only");
+    }
+}
+
+fn forged_pointer_grants_nothing(world: &World) {
+    let other = world.repository(&world.in_home("other"));
+    world.on_host("git -C ../other worktree add -q ../genuine");
+    let read_head = || world.dev().sh(&format!("cat {other}/.git/HEAD"));
+    read_head().cwd("../genuine").succeeds();
+
+    // The last one is metadata in the workspace, which points back and names the other as common.
+    world.write("forged/HEAD", "ref: refs/heads/main\n");
+    world.write("forged/gitdir", format!("{}\n", world.path(".git")));
+    world.write("forged/commondir", format!("{other}/.git\n"));
+    for target in ["../other/.git", "../other/.git/worktrees/genuine", "forged"] {
+        world.write(".git", format!("gitdir: {target}\n"));
+        world.on_host("git log -1");
+        read_head().report().ended("exited", 1).warned_of(".git");
     }
 }
 

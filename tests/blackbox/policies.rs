@@ -180,6 +180,7 @@ fn show_merges_what_a_policy_extends(world: &World) {
     assert_eq!(shown["filesystem"]["workspace"], "rw");
     let as_toml: Value = toml::from_str(&world.policy(&["show", &file]).succeeds()).unwrap();
     assert_eq!(as_toml, shown);
+    world.policy(&["show", "dve"]).run().refused(&["dve", "dev"]);
 }
 
 fn schema_accepts_policies_and_rejects_mistakes(world: &World) {

@@ -65,6 +65,13 @@ const LAYOUTS: &[Layout] = &[
         needs: &["miniconda3/lib/python3.13/os.py", "miniconda3/conda-meta/history"],
         private: &[".condarc", "miniconda3/.condarc"],
     },
+    Layout {
+        manager: "mise",
+        command: ".local/share/mise/shims/node",
+        link_to: Some(".local/bin/mise"),
+        needs: &[".local/share/mise/installs/node/22.0.0/bin/node"],
+        private: &[".config/gh/hosts.yml", ".local/share/keyrings/login.keyring"],
+    },
     UNKNOWN,
 ];
 
