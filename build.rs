@@ -16,6 +16,7 @@ mod plan {
 #[path = "src/seccomp"]
 mod seccomp {
     pub mod bpf;
+    pub mod compact;
     pub mod compile;
     pub mod names;
     pub mod source;
@@ -35,6 +36,7 @@ fn main() -> Result<()> {
             .and_then(|filter| seccomp::compile::compile(&filter, arch))
             .map_err(|message| anyhow!(message))
             .with_context(|| format!("cannot compile {path}"))?;
+        let program = seccomp::compact::compact(&program).unwrap_or(program);
         fs::write(out_dir.join(format!("{name}.bpf")), program.to_bytes())?;
     }
     Ok(())

@@ -40,7 +40,13 @@ pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
 /// As `canonicalize`, for an absolute path, but with one look-up where there is no link in it.
 pub(crate) fn real(path: &Path) -> io::Result<PathBuf> {
     match sys::fs::open_exact(path) {
-        Err(Errno::LOOP) => path.canonicalize(),
+        // Most such paths are one link, and `canonicalize` would ask about every component.
+        Err(Errno::LOOP) => match (path.parent(), fs::read_link(path)) {
+            (Some(dir), Ok(target)) if sys::fs::open_exact(&dir.join(&target)).is_ok() => {
+                Ok(normalise(&dir.join(target)))
+            }
+            _ => path.canonicalize(),
+        },
         other => Ok(other.map(|_| normalise(path))?),
     }
 }

@@ -26,27 +26,26 @@ const ETC: &[&str] = &[
     "java", "maven/m2.conf", "maven/logging", "mono", "php", "R",
 ];
 
-/// Debian's Java runtimes keep their configuration in `/etc/java-VERSION-openjdk`.
-const ETC_JAVA_PREFIX: &str = "java-";
+/// Debian's `java-17-openjdk-amd64` in here has its configuration in `/etc/java-17-openjdk`.
+const JVM_DIR: &str = "/usr/lib/jvm";
 
 /// Runtimes read the CPU topology to size their thread pools.
 const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 /// A read-only view of the host's programs, and of the configuration that they need.
 pub(crate) fn mounts() -> Vec<Mount> {
-    let mut paths: Vec<PathBuf> =
-        PROGRAM_DIRS.iter().chain([&CPU_TOPOLOGY]).map(Into::into).collect();
-    for entry in fs::read_dir("/etc").into_iter().flatten().flatten() {
-        let name = entry.file_name();
-        let Some(name) = name.to_str() else { continue };
-        let is_in_entry = |path: &&str| {
-            path.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
-        };
-        let listed = ETC.iter().copied().filter(is_in_entry);
-        let wanted = listed.chain(name.starts_with(ETC_JAVA_PREFIX).then_some(name));
-        paths.extend(wanted.map(|path| Path::new("/etc").join(path)));
-    }
-    paths.into_iter().filter_map(mirror).collect()
+    let jvms = fs::read_dir(JVM_DIR).into_iter().flatten().flatten().filter_map(|jvm| {
+        let name = jvm.file_name().into_string().ok()?;
+        let (product, _architecture) =
+            name.rsplit_once('-').filter(|_| name.starts_with("java-"))?;
+        Some(Path::new("/etc").join(product))
+    });
+    let fixed = PROGRAM_DIRS.iter().chain([&CPU_TOPOLOGY]).map(PathBuf::from);
+    fixed
+        .chain(ETC.iter().map(|path| Path::new("/etc").join(path)))
+        .chain(jvms)
+        .filter_map(mirror)
+        .collect()
 }
 
 fn mirror(path: PathBuf) -> Option<Mount> {

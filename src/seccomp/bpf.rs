@@ -9,18 +9,22 @@ pub(super) const LOAD_WORD: u16 = 0x20;
 pub(super) const JUMP: u16 = 0x05;
 pub(super) const JUMP_IF_EQUAL: u16 = 0x15;
 pub(super) const JUMP_IF_GREATER: u16 = 0x25;
+pub(super) const JUMP_IF_AT_LEAST: u16 = 0x35;
 pub(super) const RETURN: u16 = 0x06;
 
 // Offsets in `struct seccomp_data`.
-const NUMBER: u32 = 0;
+pub(super) const NUMBER: u32 = 0;
 const ARCH: u32 = 4;
-const ARGUMENTS: u32 = 16;
+pub(super) const ARGUMENTS: u32 = 16;
 
 pub(super) const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
 pub(super) const AUDIT_ARCH_AARCH64: u32 = 0xc000_00b7;
 
 /// Set in the number of every call of the x32 ABI, which shares x86-64's architecture value.
 pub(super) const X32_BIT: u32 = 0x4000_0000;
+
+/// The length of [`Program::only_native`].
+pub(super) const HEADER_LENGTH: usize = 8;
 
 /// The kernel's `struct sock_filter`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +33,18 @@ pub(crate) struct Instruction {
     pub skip_if_true: u8,
     pub skip_if_false: u8,
     pub operand: u32,
+}
+
+impl Instruction {
+    /// The outcome of its test, if it is a conditional jump.
+    pub(super) fn holds(self, accumulator: u32) -> Option<bool> {
+        match self.code {
+            JUMP_IF_EQUAL => Some(accumulator == self.operand),
+            JUMP_IF_GREATER => Some(accumulator > self.operand),
+            JUMP_IF_AT_LEAST => Some(accumulator >= self.operand),
+            _ => None,
+        }
+    }
 }
 
 const fn plain(code: u16, operand: u32) -> Instruction {
@@ -53,7 +69,7 @@ pub(crate) fn action(verdict: Verdict) -> u32 {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Program(Vec<Instruction>);
+pub(crate) struct Program(pub(super) Vec<Instruction>);
 
 impl Program {
     pub(crate) fn from_bytes(bytes: &[u8]) -> Self {
@@ -98,7 +114,7 @@ impl Program {
 
     /// Allows `numbers` ahead of the program's own rules, but after its check of the ABI.
     pub(crate) fn allow_first(&mut self, numbers: impl Iterator<Item = u32>) {
-        let rules = self.0.split_off(Self::only_native(0, 0).0.len());
+        let rules = self.0.split_off(HEADER_LENGTH);
         numbers.for_each(|number| self.decide(number, Verdict::Allow));
         self.0.extend(rules);
     }
@@ -106,7 +122,7 @@ impl Program {
     /// The start of every program: a call of another ABI kills the process, and one above
     /// `newest` is unsupported.
     pub(crate) fn only_native(arch: u32, newest: u32) -> Self {
-        Self(vec![
+        let header: [_; HEADER_LENGTH] = [
             plain(LOAD_WORD, ARCH),
             branch(JUMP_IF_EQUAL, arch, 0, 4),
             plain(LOAD_WORD, NUMBER),
@@ -116,7 +132,8 @@ impl Program {
             branch(JUMP_IF_GREATER, X32_BIT - 1, 0, 1),
             plain(RETURN, action(Verdict::KillProcess)),
             plain(RETURN, action(Verdict::UNSUPPORTED)),
-        ])
+        ];
+        Self(header.into())
     }
 
     /// Appends: call `number` is allowed if its last two arguments are `token`.

@@ -1,12 +1,8 @@
 //! Runs a compiled filter on one call, as the kernel would.
 
-use super::bpf::{
-    AUDIT_ARCH_AARCH64, AUDIT_ARCH_X86_64, JUMP, JUMP_IF_EQUAL, JUMP_IF_GREATER, LOAD_WORD,
-    Program, RETURN,
-};
+use super::bpf::{AUDIT_ARCH_AARCH64, AUDIT_ARCH_X86_64, JUMP, LOAD_WORD, Program, RETURN};
 
 const AND: u16 = 0x54;
-const JUMP_IF_AT_LEAST: u16 = 0x35;
 
 pub(super) const NATIVE_ARCH: u32 =
     if cfg!(target_arch = "aarch64") { AUDIT_ARCH_AARCH64 } else { AUDIT_ARCH_X86_64 };
@@ -33,9 +29,6 @@ pub(super) fn run(program: &Program, call: &Call) -> Option<u32> {
     loop {
         let (instruction, following) = rest.split_first()?;
         let operand = instruction.operand;
-        let branch = |taken| {
-            usize::from(if taken { instruction.skip_if_true } else { instruction.skip_if_false })
-        };
         let skip = match instruction.code {
             RETURN => return Some(operand),
             LOAD_WORD => {
@@ -47,10 +40,8 @@ pub(super) fn run(program: &Program, call: &Call) -> Option<u32> {
                 0
             }
             JUMP => operand as usize,
-            JUMP_IF_EQUAL => branch(accumulator == operand),
-            JUMP_IF_GREATER => branch(accumulator > operand),
-            JUMP_IF_AT_LEAST => branch(accumulator >= operand),
-            _ => return None,
+            _ if instruction.holds(accumulator)? => instruction.skip_if_true.into(),
+            _ => instruction.skip_if_false.into(),
         };
         rest = following.get(skip..)?;
     }

@@ -6,6 +6,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod channel;
+pub(crate) mod dnotify;
 pub(crate) mod fs;
 pub(crate) mod interrupt;
 pub(crate) mod net;

@@ -1,52 +1,48 @@
 //! Notices when git fails to change a guarded configuration file.
 //!
-//! Git's own message is only "Device or resource busy". It writes `config.lock` and renames that
-//! over `config`, and when the rename is refused it deletes the lock, which inotify reports.
+//! Git's own message is only "Device or resource busy". It makes `config.lock`, gives it the mode
+//! of `config`, and when the rename is refused deletes it. Nothing else that git does both changes a
+//! mode and deletes a file in that directory.
+//!
+//! inotify would give the name, but closing an inotify descriptor takes longer than a whole run.
 
-use std::{collections::BTreeMap, mem::MaybeUninit, os::fd::OwnedFd, path::Path};
+use std::{collections::BTreeSet, fs::File, os::fd::AsRawFd, path::Path};
 
-use rustix::fs::inotify::{self, CreateFlags, Reader, WatchFlags};
+use crate::{
+    plan::Plan,
+    policy::explain,
+    report::Denial,
+    sys::dnotify::{self, Change},
+};
 
-use crate::{plan::Plan, policy::explain, report::Denial};
-
-pub(super) struct ConfigLocks<'a> {
-    inotify: OwnedFd,
-    /// The guarded file in each watched directory.
-    configs: BTreeMap<i32, &'a Path>,
-}
+/// Each guarded configuration, with a watch on its directory for each of the two changes.
+pub(super) struct ConfigLocks<'a>(Vec<(&'a Path, [File; 2])>);
 
 impl<'a> ConfigLocks<'a> {
-    /// `None` if there is nothing to watch, or the user has no inotify instance to spare.
-    pub(super) fn watch(plan: &'a Plan) -> Option<Self> {
+    /// Watches what it can. Without a watch the guard still holds, and only goes unexplained.
+    pub(super) fn watch(plan: &'a Plan) -> Self {
         let guards =
             plan.mounts.iter().filter_map(|mount| mount.as_bind()).filter(|bind| bind.is_guard);
-        let mut guarded = guards
-            .map(|bind| bind.source.as_path())
-            .filter(|path| path.ends_with("config"))
-            .peekable();
-        guarded.peek()?;
-        let inotify = inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok()?;
         let watch = |config: &'a Path| {
-            Some((inotify::add_watch(&inotify, config.parent()?, WatchFlags::DELETE).ok()?, config))
+            let once = |change| dnotify::watch_once(config.parent()?, change).ok();
+            Some((config, [once(Change::Attributes)?, once(Change::Deletion)?]))
         };
-        let configs = guarded.filter_map(watch).collect();
-        Some(Self { inotify, configs })
+        Self(
+            guards
+                .map(|bind| bind.source.as_path())
+                .filter(|path| path.ends_with("config"))
+                .filter_map(watch)
+                .collect(),
+        )
     }
 
-    pub(super) fn into_denials(self) -> Vec<Denial> {
-        let mut buffer = [MaybeUninit::uninit(); 4096];
-        let mut events = Reader::new(&self.inotify, &mut buffer);
-        let mut counts = BTreeMap::<&Path, u64>::new();
-        while let Ok(event) = events.next() {
-            if let Some(config) =
-                self.configs.get(&event.wd()).filter(|_| event.file_name() == Some(c"config.lock"))
-            {
-                *counts.entry(config).or_default() += 1;
-            }
-        }
-        counts
-            .into_iter()
-            .map(|(config, count)| Denial { count, ..explain::guarded(config, config) })
-            .collect()
+    /// `was_replaced` tells of a configuration that git changed from outside, with success.
+    pub(super) fn into_denials(self, was_replaced: impl Fn(&Path) -> bool) -> Vec<Denial> {
+        let fired: BTreeSet<_> =
+            if self.0.is_empty() { BTreeSet::new() } else { dnotify::take_fired().collect() };
+        let refused = self.0.iter().filter(|(config, watches)| {
+            watches.iter().all(|watch| fired.contains(&watch.as_raw_fd())) && !was_replaced(config)
+        });
+        refused.map(|(config, _)| explain::guarded(config, config)).collect()
     }
 }

@@ -78,7 +78,7 @@ pub(crate) struct Running<'a> {
     watch: Watch<'a>,
     refusals: Refusals,
     sentry: Option<Sentry<'a>>,
-    config_locks: Option<ConfigLocks<'a>>,
+    config_locks: ConfigLocks<'a>,
     explainer: Option<Explainer<'a>>,
     terminal: Option<OwnedFd>,
     plan: &'a Plan,
@@ -92,7 +92,7 @@ impl<'a> Running<'a> {
         init: InitProcess,
         channel: Channel,
         limiter: Limiter,
-        config_locks: Option<ConfigLocks<'a>>,
+        config_locks: ConfigLocks<'a>,
         enforced: Enforced,
         warnings: Vec<String>,
     ) -> Self {
@@ -263,11 +263,9 @@ impl<'a> Running<'a> {
         );
         denials.extend(self.watch.full_scratch(command_failed));
         let explained = self.explainer.map(|explainer| explainer.into_denials(command_failed));
-        denials.extend(
-            explained
-                .or_else(|| self.config_locks.map(ConfigLocks::into_denials))
-                .unwrap_or_default(),
-        );
+        let was_replaced =
+            |path: &_| self.sentry.as_ref().is_some_and(|sentry| sentry.has_restored(path));
+        denials.extend(explained.unwrap_or_else(|| self.config_locks.into_denials(was_replaced)));
         self.warnings.extend(self.sentry.into_iter().flat_map(Sentry::into_warnings));
         Ok(Summary {
             out_of_memory,

@@ -136,6 +136,10 @@ impl<'a> Sentry<'a> {
         }
     }
 
+    pub(super) fn has_restored(&self, path: &Path) -> bool {
+        self.restored.contains(path)
+    }
+
     pub(super) fn into_warnings(self) -> impl Iterator<Item = String> {
         self.restored.into_iter().map(|path| {
             format!("{} was replaced during the run, and unprotected for a moment", path.display())
