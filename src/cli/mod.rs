@@ -11,7 +11,7 @@ use std::{env, ffi::OsString, process::ExitCode};
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher};
+use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher, sys};
 
 /// Confines each command that an AI agent runs
 #[derive(Parser)]
@@ -26,7 +26,9 @@ struct Cli {
     command: Command,
 }
 
+// Deferred, so that a run builds the options of its own subcommand alone.
 #[derive(Subcommand)]
+#[command(defer = true)]
 enum Command {
     /// Run one command in a sandbox, on the host's own tools
     Exec(Box<exec::Exec>),
@@ -38,6 +40,7 @@ enum Command {
 }
 
 pub fn main() -> ExitCode {
+    sys::process::keep_heap();
     launcher::serve_if_asked();
     let args: Vec<OsString> = env::args_os().collect();
     let result = match Cli::try_parse_from(&args) {

@@ -15,6 +15,7 @@ use crate::{
 };
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub(super) enum Command {
     /// List the built-in policies and your own
     List {

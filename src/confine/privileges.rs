@@ -2,7 +2,8 @@
 
 use caps::{CapSet, Capability, CapsHashSet, errors::CapsError};
 use rustix::thread::{
-    CapabilitiesSecureBits as Bits, set_capabilities_secure_bits, set_no_new_privs,
+    CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets, set_capabilities,
+    set_capabilities_secure_bits, set_no_new_privs,
 };
 
 use crate::{
@@ -40,11 +41,9 @@ pub(crate) fn drop_remaining() -> Result<()> {
 }
 
 fn set_usable(keep: &CapsHashSet) -> Result<()> {
-    // The effective set must stay within the permitted one at each step.
-    [CapSet::Inheritable, CapSet::Effective, CapSet::Permitted]
-        .into_iter()
-        .try_for_each(|set| caps::set(None, set, keep))
-        .map_err(failed)
+    let set = CapabilitySet::from_bits_retain(keep.iter().map(Capability::bitmask).sum());
+    set_capabilities(None, CapabilitySets { effective: set, permitted: set, inheritable: set })
+        .step("drop capabilities")
 }
 
 /// Leaves the caller's session key ring. Returns a warning if it has to stay.

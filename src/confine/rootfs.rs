@@ -14,7 +14,7 @@ use std::{
 use rustix::{
     fs::{self, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
-    mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount},
+    mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_change, unmount},
     process::{fchdir, pivot_root, umask},
 };
 
@@ -34,18 +34,18 @@ use crate::{
 /// Parts of `/proc` that act on the whole kernel.
 const PROC_READ_ONLY: [&str; 5] = ["bus", "fs", "irq", "sys", "sysrq-trigger"];
 
-/// Parts of `/proc` that tell of the host.
-const PROC_MASKED: [&str; 10] = [
-    "acpi",
-    "asound",
-    "interrupts",
-    "kcore",
-    "keys",
-    "latency_stats",
-    "sched_debug",
-    "scsi",
-    "timer_list",
-    "timer_stats",
+/// Parts of `/proc` that tell of the host, each with the directory or file that covers it.
+const PROC_MASKED: [(&str, &str); 10] = [
+    ("acpi", "void"),
+    ("asound", "void"),
+    ("interrupts", "empty"),
+    ("kcore", "empty"),
+    ("keys", "empty"),
+    ("latency_stats", "empty"),
+    ("sched_debug", "empty"),
+    ("scsi", "void"),
+    ("timer_list", "empty"),
+    ("timer_stats", "empty"),
 ];
 
 /// What the supervisor needs of the finished root.
@@ -266,17 +266,30 @@ impl<'a> Builder<'a> {
         // The filter refuses nested namespaces already. This holds should it ever miss a way.
         sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
             .step("forbid nested user namespaces")?;
-        for name in PROC_READ_ONLY.into_iter().chain(PROC_MASKED) {
-            match sys::fs::open_beneath(&proc, name, OFlags::PATH) {
-                Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-                Ok(place) if PROC_MASKED.contains(&name) => mount::cover(place, &self.empty),
-                place => place.and_then(mount::seal_in_place),
-            }
-            .step(format_args!("protect /proc/{name}"))?;
-        }
+        self.protect_proc(&proc, target)?;
         self.rules.allow(proc.as_fd(), Grant::Device)?;
         self.proc = Some(proc);
         Ok(())
+    }
+
+    /// By name, which takes one call for each where descriptors take seven. That is safe here
+    /// alone: the procfs is new, and nobody else has been in this root.
+    fn protect_proc(&self, proc: &OwnedFd, target: &Path) -> Result<()> {
+        fs::mkdirat(&self.backstage, "void", Mode::from(0o555))
+            .and_then(|()| fchdir(&self.backstage))
+            .step("prepare the masks of /proc")?;
+        let sealed = PROC_READ_ONLY.map(|name| (name, None));
+        let masked = PROC_MASKED.map(|(name, cover)| (name, Some(cover)));
+        for (name, cover) in sealed.into_iter().chain(masked) {
+            let place = format!("..{}/{name}", target.display());
+            match mount_bind(cover.unwrap_or(&place), &place) {
+                Err(Errno::NOENT) => {}
+                other => other.step(format_args!("protect /proc/{name}"))?,
+            }
+        }
+        restrict_mount(proc.as_fd(), READ_ONLY | NO_EXEC, Depth::Recursive, None)
+            .and_then(|()| sys::fs::unseal_mount(proc.as_fd()))
+            .step("make parts of /proc read-only")
     }
 
     fn file(&mut self, target: &Path, content: &str) -> io::Result<()> {

@@ -33,6 +33,21 @@ pub(crate) fn restrict_mount(
         propagation: libc::MS_PRIVATE,
         userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
     };
+    change_mount(mount, request, depth)
+}
+
+/// Makes one mount writable again, and leaves those beneath it as they are.
+pub(crate) fn unseal_mount(mount: BorrowedFd) -> io::Result<()> {
+    let request = libc::mount_attr {
+        attr_set: 0,
+        attr_clr: libc::MOUNT_ATTR_RDONLY,
+        propagation: 0,
+        userns_fd: 0,
+    };
+    change_mount(mount, request, Depth::Top)
+}
+
+fn change_mount(mount: BorrowedFd, request: libc::mount_attr, depth: Depth) -> io::Result<()> {
     let flags = match depth {
         Depth::Top => libc::AT_EMPTY_PATH,
         Depth::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,

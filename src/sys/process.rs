@@ -195,3 +195,14 @@ pub(crate) fn forget_invocation(title: &CStr) {
         }
     }
 }
+
+/// Grows the heap in large steps and never shrinks it by less. Each step is a system call, and a
+/// page that is given back has to be faulted in again.
+pub(crate) fn keep_heap() {
+    const STEP: c_int = 1 << 20;
+    // SAFETY: the calls take no pointer. A refusal costs only speed.
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, STEP);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * STEP);
+    }
+}
