@@ -2,6 +2,8 @@
 
 use std::{borrow::Cow, ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
 
+use serde::de::DeserializeOwned;
+
 use crate::error::{Error, Result};
 
 /// The largest policy, seccomp profile or env file that is read.
@@ -49,6 +51,83 @@ fn not_unicode(valid_part: &[u8]) -> Error {
     Error::input(format!("line {line} is not valid UTF-8")).with_remedy("save the file as UTF-8")
 }
 
+/// Parses JSON that a person wrote.
+pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text).map_err(|error| {
+        let position = format!(" at line {} column {}", error.line(), error.column());
+        let mut message = error.to_string().replace(&position, "");
+        let lines: Vec<_> = text.lines().take(error.line()).collect();
+        let last = lines.last().copied().unwrap_or_default();
+        let (read, unread) =
+            last.split_at(last.floor_char_boundary(error.column().saturating_sub(1)));
+        let mut line = error.line().max(1);
+        if error.is_syntax() && unread.starts_with(['/', '#']) {
+            message = "JSON has no comments; remove this one".to_owned();
+        } else if error.is_data() && read.trim().is_empty() && unread.starts_with(['}', ']']) {
+            // The parser has gone on to the bracket that follows the value.
+            let before = lines.iter().take(line - 1).rposition(|line| !line.trim().is_empty());
+            line = before.map_or(line, |index| index + 1);
+        }
+        mistake(text, line, &message)
+    })
+}
+
+/// Parses TOML that a person wrote.
+pub(crate) fn from_toml<T: DeserializeOwned>(text: &str) -> Result<T> {
+    toml::from_str(text).map_err(|error| {
+        let before = &text.as_bytes()[..error.span().map_or(0, |span| span.start).min(text.len())];
+        mistake(text, before.split(|&byte| byte == b'\n').count(), error.message())
+    })
+}
+
+/// A parser's complaint about a line, in the user's terms. Text that was pasted from a web page or
+/// a chat has faults of its own, which no parser names.
+fn mistake(text: &str, number: usize, complaint: &str) -> Error {
+    let line = text.lines().nth(number - 1).unwrap_or_default();
+    let is_odd_space = |c: char| {
+        c.is_whitespace() && !c.is_ascii() || matches!(c, '\u{200b}' | '\u{2060}' | '\u{feff}')
+    };
+    let complaint = plain_types(complaint);
+    let message = match line.char_indices().find(|&(_, c)| is_odd_space(c)) {
+        _ if line.trim_start().starts_with("```") => {
+            "this is a Markdown fence; remove it".to_owned()
+        }
+        Some((at, space)) if !line[..at].contains('#') => {
+            let advice = format!(
+                "column {} has a no-break or other special space (U+{:04X}); type a plain one",
+                line[..at].chars().count() + 1,
+                u32::from(space)
+            );
+            // In a string it may be meant, and the fault another.
+            let is_quoted = line[..at].matches(['"', '\'']).count() % 2 == 1;
+            if is_quoted { format!("{complaint}; {advice}") } else { advice }
+        }
+        _ => complaint,
+    };
+    Error::input(format!("line {number}: {message}"))
+}
+
+/// Replaces the names that serde takes from Rust.
+fn plain_types(complaint: &str) -> String {
+    let Some((found, expected)) = complaint.rsplit_once(", expected ") else {
+        return complaint.to_owned();
+    };
+    let expected = match expected {
+        "i64" => "a whole number",
+        "u8" => "a whole number from 0 to 255",
+        "u16" => "a whole number from 0 to 65535",
+        "u32" | "u64" => "a whole number that is not negative",
+        "a sequence" => "a list",
+        other => other,
+    };
+    let found = match found {
+        "invalid type: sequence" => "invalid type: list",
+        "invalid type: map" => "invalid type: table",
+        other => other,
+    };
+    format!("{found}, expected {expected}")
+}
+
 /// Whether a terminal would act on `c`, or reorder the text around it.
 fn is_active(c: char) -> bool {
     c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -89,9 +168,14 @@ pub(crate) fn nearest<'a>(
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     candidates
         .into_iter()
-        .map(|candidate| (strsim::jaro_winkler(&word, &candidate.to_lowercase()), candidate))
+        .map(|candidate| (likeness(&word, &candidate.to_lowercase()), candidate))
         .max_by(|a, b| a.0.total_cmp(&b.0))
         .map(|(_, candidate)| candidate)
+}
+
+/// Jaro-Winkler alone misses swapped letters in a short word, so a single slip outranks it.
+fn likeness(a: &str, b: &str) -> f64 {
+    strsim::jaro_winkler(a, b) + f64::from(strsim::osa_distance(a, b) <= 1)
 }
 
 /// Serde for paths and arguments: a string where they are UTF-8, and their bytes where not.

@@ -136,6 +136,7 @@ fn list(host: &Host, json: bool) -> Result<()> {
 
 fn check(name: Option<OsString>, host: &Host, json: bool) -> Result<u8> {
     let checked = file::choose(name.as_deref(), host).and_then(|loaded| {
+        loaded.files.iter().try_for_each(|file| file.check_paths(host))?;
         let plan = policy::plan(Layers::from(loaded), vec!["true".into()], host)?;
         seccomp::for_command(&plan.seccomp, &seccomp::Extras::default()).map(|_| plan.warnings)
     });

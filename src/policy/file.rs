@@ -6,10 +6,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{Settings, values::UserPath};
+use super::{Settings, resolve::grant, values::UserPath};
 use crate::{
     error::{Error, Result},
     host::{Host, dirs},
+    plan::Access,
     text,
 };
 
@@ -29,7 +30,68 @@ const MAX_EXTENDS_DEPTH: usize = 16;
 pub(crate) struct Loaded {
     pub settings: Settings,
     /// The files that it came from.
-    pub files: Vec<PathBuf>,
+    pub files: Vec<Source>,
+}
+
+/// One file of a policy. Its text is kept because a pipe can be read only once.
+#[derive(Debug)]
+pub(crate) struct Source {
+    pub path: PathBuf,
+    text: String,
+}
+
+impl Source {
+    /// Fails, with the file and line, if this file names a path that cannot be used here.
+    pub(crate) fn check_paths(&self, host: &Host) -> Result<()> {
+        let Settings { filesystem, process, .. } = parse(&self.text)?;
+        let at = |key: &str, written: &UserPath, error: Error| {
+            let line = line_of(&self.text, key, &written.0.to_string_lossy());
+            error.within(format_args!("{}: line {line}", self.path.display()))
+        };
+        let reads = filesystem.read.iter().map(|path| ("read", path, Access::ReadOnly));
+        let writes = filesystem.write.iter().map(|path| ("write", path, Access::ReadWrite));
+        let volumes =
+            filesystem.volumes.iter().map(|volume| ("volumes", &volume.source, volume.access));
+        for (key, written, access) in reads.chain(writes).chain(volumes) {
+            grant::find_source(&written.expand(&host.home, &current_dir(host)), access)
+                .map_err(|error| at(key, written, error))?;
+        }
+        let env_files = process.env_files.iter().map(|path| ("env_files", path));
+        for (key, written) in env_files.chain(process.seccomp.iter().map(|path| ("seccomp", path)))
+        {
+            let file = written.expand(&host.home, self.path.parent().unwrap_or(&self.path));
+            file.metadata().map_err(|cause| {
+                let error = Error::input(format!("cannot read {}", file.display()));
+                at(key, written, error.caused_by(cause).with_remedy("name a readable file"))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// The line of the string that starts with `value`, among those of `key`, or else that of the key.
+fn line_of(text: &str, key: &str, value: &str) -> usize {
+    let sets_key = |line: &str| {
+        let line = line.to_ascii_lowercase().replace('-', "_");
+        line.match_indices(key).any(|(at, _)| {
+            line[at + key.len()..]
+                .trim_start_matches(['"', '\'', ' ', '\t'])
+                .starts_with(['=', ':'])
+        })
+    };
+    let has_value = |line: &str| {
+        line.split(['"', '\'']).any(|string| {
+            string.strip_prefix(value).is_some_and(|rest| rest.is_empty() || rest.starts_with(':'))
+        })
+    };
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim_start().starts_with('#'));
+    let mut from_key = lines.skip_while(|(line, _)| !sets_key(line)).peekable();
+    let of_key = from_key.peek().copied();
+    from_key.find(|(line, _)| has_value(line)).or(of_key).map_or(1, |(_, number)| number)
+}
+
+pub(crate) fn is_json(file: &Path) -> bool {
+    file.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"))
 }
 
 /// The settings that fill what nothing else has set.
@@ -105,7 +167,7 @@ fn current_dir(host: &Host) -> PathBuf {
 struct Loader<'a> {
     host: &'a Host,
     /// The chain of `extends` so far.
-    files: Vec<PathBuf>,
+    files: Vec<Source>,
 }
 
 impl Loader<'_> {
@@ -119,6 +181,8 @@ impl Loader<'_> {
         match BUILT_IN.iter().position(|(known, _)| known.eq_ignore_ascii_case(name)) {
             Some(0) => Ok(Settings::default()),
             Some(index) => self.complete(parse(BUILT_IN[index].1)?, base),
+            None if name.is_empty() => Err(Error::input("the policy's name is empty")
+                .with_remedy("name a policy such as `default`, or leave the setting out")),
             None => match existing(&user_policies(self.host), name) {
                 Some(file) => self.load_file(&file),
                 None => Err(unknown_policy(name)),
@@ -130,7 +194,7 @@ impl Loader<'_> {
         let text = text::read_file(file, "policy")?;
         // A pipe, as from `<(…)`, has no real path.
         let real = file.canonicalize().unwrap_or_else(|_| file.to_owned());
-        if self.files.contains(&real) {
+        if self.files.iter().any(|source| source.path == real) {
             return Err(Error::input(format!(
                 "`extends` makes a cycle back to {}",
                 file.display()
@@ -143,16 +207,12 @@ impl Loader<'_> {
             ))
             .with_remedy("merge some of them"));
         }
-        self.files.push(real.clone());
-        let settings = parse(&text).map_err(|error| error.within(file.display()))?;
-        let line = text.lines().position(|line| {
-            line.trim_start_matches([' ', '\t', '"', '{'])
-                .to_ascii_lowercase()
-                .starts_with("extends")
-        });
-        self.complete(settings, real.parent().unwrap_or(&real)).map_err(|error| {
-            error.within(format_args!("{}: line {}", file.display(), line.unwrap_or(0) + 1))
-        })
+        let parsed = if is_json(file) { text::from_json(&text) } else { parse(&text) };
+        let settings: Settings = parsed.map_err(|error| error.within(file.display()))?;
+        let line = line_of(&text, "extends", settings.extends.as_deref().unwrap_or_default());
+        self.files.push(Source { path: real.clone(), text });
+        self.complete(settings, real.parent().unwrap_or(&real))
+            .map_err(|error| error.within(format_args!("{}: line {line}", file.display())))
     }
 
     /// Makes the files that `settings` names absolute, and puts what it extends beneath it.
@@ -179,23 +239,5 @@ fn unknown_policy(name: &str) -> Error {
 
 /// Parses TOML, or the same shape as JSON. No TOML document starts with a brace.
 pub(crate) fn parse(text: &str) -> Result<Settings> {
-    let (line, message) = if text.trim_start().starts_with('{') {
-        match serde_json::from_str(text) {
-            Ok(settings) => return Ok(settings),
-            Err(error) => {
-                let position = format!(" at line {} column {}", error.line(), error.column());
-                (error.line(), error.to_string().replace(&position, ""))
-            }
-        }
-    } else {
-        match toml::from_str(text) {
-            Ok(settings) => return Ok(settings),
-            Err(error) => {
-                let before =
-                    &text.as_bytes()[..error.span().map_or(0, |span| span.start).min(text.len())];
-                (before.split(|&byte| byte == b'\n').count(), error.message().to_owned())
-            }
-        }
-    };
-    Err(Error::input(format!("line {line}: {}", message.replace("a sequence", "a list"))))
+    if text.trim_start().starts_with('{') { text::from_json(text) } else { text::from_toml(text) }
 }

@@ -45,7 +45,7 @@ impl From<file::Loaded> for Layers {
     fn from(loaded: file::Loaded) -> Self {
         Self {
             settings: loaded.settings,
-            guarded: loaded.files.into_iter().map(UserPath).collect(),
+            guarded: loaded.files.into_iter().map(|file| UserPath(file.path)).collect(),
         }
     }
 }

@@ -15,6 +15,8 @@ pub(crate) fn schema() -> Value {
     let mut schema = Settings::schema();
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema["title"] = "agentbox policy".into();
+    schema["properties"][super::table::SCHEMA_KEY] =
+        json!({ "type": "string", "description": "Where an editor finds this schema." });
     schema
 }
 

@@ -88,8 +88,11 @@ macro_rules! table {
                         let mut table = $name::default();
                         let mut keys = $crate::policy::table::Keys::new($name::KEYS);
                         while let Some(key) = map.next_key_seed(&mut keys)? {
+                            if key == $crate::policy::table::SCHEMA_KEY {
+                                map.next_value::<String>()?;
+                            }
                             $(if key == stringify!($key) {
-                                table.$key = map.next_value::<Option<_>>()?.unwrap_or_default();
+                                table.$key = $crate::policy::table::value(&mut map, key)?;
                             })+
                         }
                         Ok(table)
@@ -103,6 +106,19 @@ macro_rules! table {
 }
 
 pub(super) use table;
+
+/// By which an editor finds the schema of a file. It means nothing to us.
+pub(super) const SCHEMA_KEY: &str = "$schema";
+
+/// Reads the value of `key`. JSON's `null` looks as if it would undo what a base policy sets.
+pub(super) fn value<'de, A: de::MapAccess<'de>, T: de::Deserialize<'de>>(
+    map: &mut A,
+    key: &str,
+) -> Result<T, A::Error> {
+    map.next_value::<Option<T>>()?.ok_or_else(|| {
+        de::Error::custom(format_args!("`{key}` is null; give it a value, or remove the key"))
+    })
+}
 
 /// Reads the keys of one table. Failing here, not later, gives the error the key's own line.
 pub(super) struct Keys {
@@ -133,6 +149,9 @@ impl de::Visitor<'_> for &mut Keys {
 
     fn visit_str<E: de::Error>(self, written: &str) -> Result<&'static str, E> {
         let normal = written.trim().to_ascii_lowercase().replace('-', "_");
+        if normal == SCHEMA_KEY && self.valid == settings::Settings::KEYS {
+            return Ok(SCHEMA_KEY);
+        }
         let Some(&key) = self.valid.iter().find(|&&key| key == normal) else {
             let remedy = settings::place_of(&normal).unwrap_or_else(|| {
                 let nearest = text::nearest(&normal, self.valid.iter().copied());

@@ -1,10 +1,12 @@
 //! Reads a seccomp profile in Docker's JSON format.
 
-use std::str::FromStr;
+use std::{fmt, marker::PhantomData, str::FromStr};
 
 use oci_spec::runtime::{LinuxSeccompAction, LinuxSeccompOperator};
-use serde::{Deserialize, Deserializer};
-use serde_json::Value;
+use serde::{
+    Deserialize, Deserializer,
+    de::{self, IntoDeserializer, MapAccess},
+};
 
 use super::names;
 use crate::{
@@ -31,12 +33,12 @@ pub(crate) struct Context<'a> {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Profile {
-    #[serde(rename = "defaultaction")]
-    default_action: String,
+    #[serde(rename = "defaultaction", deserialize_with = "action")]
+    default_action: LinuxSeccompAction,
     #[serde(rename = "defaulterrnoret")]
     default_errno: Option<u16>,
     #[serde(default, deserialize_with = "or_default")]
-    syscalls: Vec<Entry>,
+    syscalls: Vec<Object<Entry>>,
 }
 
 #[derive(Deserialize)]
@@ -45,26 +47,29 @@ struct Entry {
     name: Option<String>,
     #[serde(default, deserialize_with = "or_default")]
     names: Vec<String>,
-    action: String,
+    #[serde(deserialize_with = "action")]
+    action: LinuxSeccompAction,
     #[serde(rename = "errnoret")]
     errno: Option<u16>,
     #[serde(default, deserialize_with = "or_default")]
-    args: Vec<Argument>,
+    args: Vec<Object<Argument>>,
     #[serde(default, deserialize_with = "or_default")]
-    includes: Selector,
+    includes: Object<Selector>,
     #[serde(default, deserialize_with = "or_default")]
-    excludes: Selector,
+    excludes: Object<Selector>,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Argument {
+    #[serde(deserialize_with = "argument_index")]
     index: u32,
     #[serde(default)]
     value: u64,
     #[serde(default, rename = "valuetwo")]
     value_two: u64,
-    op: String,
+    #[serde(deserialize_with = "operator")]
+    op: LinuxSeccompOperator,
 }
 
 #[derive(Default, Deserialize)]
@@ -100,29 +105,65 @@ const IGNORED_KEYS: [&str; 10] = [
     "listenerpath",
 ];
 
-fn normalise_keys(value: Value) -> Value {
-    match value {
-        Value::Object(entries) => entries
-            .into_iter()
-            .map(|(key, value)| (key.trim().to_ascii_lowercase(), normalise_keys(value)))
-            .filter(|(key, _)| !IGNORED_KEYS.contains(&key.as_str()))
-            .collect(),
-        Value::Array(items) => items.into_iter().map(normalise_keys).collect(),
-        scalar => scalar,
+/// A `T` that is read with its keys in lower case, less the ignored ones. That happens as the text
+/// is parsed, so that an error has its line.
+#[derive(Default)]
+struct Object<T>(T);
+
+impl<'de, T: Deserialize<'de>> Deserialize<'de> for Object<T> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct Visitor<T>(PhantomData<T>);
+
+        impl<'de, T: Deserialize<'de>> de::Visitor<'de> for Visitor<T> {
+            type Value = T;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("an object")
+            }
+
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
+                T::deserialize(de::value::MapAccessDeserializer::new(NormalKeys(map)))
+            }
+        }
+
+        from.deserialize_map(Visitor(PhantomData)).map(Self)
+    }
+}
+
+struct NormalKeys<A>(A);
+
+impl<'de, A: MapAccess<'de>> MapAccess<'de> for NormalKeys<A> {
+    type Error = A::Error;
+
+    fn next_key_seed<K: de::DeserializeSeed<'de>>(
+        &mut self,
+        seed: K,
+    ) -> Result<Option<K::Value>, A::Error> {
+        while let Some(written) = self.0.next_key::<String>()? {
+            let key = written.trim().to_ascii_lowercase();
+            if !IGNORED_KEYS.contains(&key.as_str()) {
+                return seed.deserialize(key.into_deserializer()).map(Some);
+            }
+            self.0.next_value::<de::IgnoredAny>()?;
+        }
+        Ok(None)
+    }
+
+    fn next_value_seed<V: de::DeserializeSeed<'de>>(
+        &mut self,
+        seed: V,
+    ) -> Result<V::Value, A::Error> {
+        self.0.next_value_seed(seed)
     }
 }
 
 /// Parses `json`, and adds to `warnings` whatever in it has no effect.
 pub(crate) fn parse(json: &str, context: &Context, warnings: &mut Vec<String>) -> Result<Filter> {
-    let profile: Profile = serde_json::from_str(json)
-        .and_then(|value| serde_json::from_value(normalise_keys(value)))
-        .map_err(|error| {
-            Error::input(format!("not a seccomp profile: {error}"))
-                .with_remedy("use Docker's JSON format, with `defaultAction` and `syscalls`")
-        })?;
-    let default = verdict(&profile.default_action, profile.default_errno)?;
+    let Object::<Profile>(profile) = text::from_json(json)
+        .map_err(|error| error.within("not a seccomp profile in Docker's format"))?;
+    let default = verdict(profile.default_action, profile.default_errno)?;
     let mut rules = Vec::new();
-    for (index, entry) in profile.syscalls.iter().enumerate() {
+    for (index, Object(entry)) in profile.syscalls.iter().enumerate() {
         let located = |error: Error| error.within(format_args!("syscalls[{index}]"));
         let entry_rules = entry.rules(warnings).map_err(located)?;
         if entry.applies(context).map_err(located)? {
@@ -145,7 +186,7 @@ impl Entry {
         };
         let native =
             |arch: &String| ARCH_NAMES.iter().any(|name| name.eq_ignore_ascii_case(arch.trim()));
-        let (includes, excludes) = (&self.includes, &self.excludes);
+        let (includes, excludes) = (&self.includes.0, &self.excludes.0);
         let included = includes.caps.iter().all(held)
             && (includes.arches.is_empty() || includes.arches.iter().any(native))
             && includes.kernel_reached(context)?.unwrap_or(true);
@@ -156,7 +197,7 @@ impl Entry {
     }
 
     fn rules(&self, warnings: &mut Vec<String>) -> Result<Vec<Rule>> {
-        let verdict = verdict(&self.action, self.errno)?;
+        let verdict = verdict(self.action, self.errno)?;
         let named = self.name.iter().chain(&self.names).map(|name| name.trim().to_lowercase());
         let (calls, unknown): (Vec<_>, Vec<_>) = named.partition(|name| names::exists(name));
         if calls.is_empty() && unknown.is_empty() {
@@ -169,10 +210,11 @@ impl Entry {
                 format!("the seccomp profile restricts `{name}`, which is no known system call")
             }));
         }
-        let conditions = self.args.iter().map(Argument::condition).collect::<Result<Vec<_>>>()?;
+        let conditions: Vec<_> = self.args.iter().map(|argument| argument.0.condition()).collect();
         let rule = |conditions| Rule { calls: calls.clone(), verdict, conditions };
         // As in runc, several conditions on one argument are alternatives.
-        let repeats = (0..6).any(|index| self.args.iter().filter(|a| a.index == index).count() > 1);
+        let repeats =
+            (0..6).any(|index| self.args.iter().filter(|a| a.0.index == index).count() > 1);
         Ok(if repeats {
             conditions.into_iter().map(|condition| rule(vec![condition])).collect()
         } else {
@@ -197,15 +239,9 @@ impl Selector {
 }
 
 impl Argument {
-    fn condition(&self) -> Result<Condition> {
+    fn condition(&self) -> Condition {
         use LinuxSeccompOperator as Operator;
-        if self.index > 5 {
-            return Err(Error::input(format!("there is no argument {}", self.index))
-                .with_remedy("use an `index` from 0 to 5"));
-        }
-        let operators = "SCMP_CMP_EQ SCMP_CMP_NE SCMP_CMP_LT SCMP_CMP_LE SCMP_CMP_GT SCMP_CMP_GE \
-                         SCMP_CMP_MASKED_EQ";
-        let (test, value) = match keyword(&self.op, operators)? {
+        let (test, value) = match self.op {
             Operator::ScmpCmpEq => (Test::Equal, self.value),
             Operator::ScmpCmpNe => (Test::NotEqual, self.value),
             Operator::ScmpCmpLt => (Test::Less, self.value),
@@ -214,15 +250,13 @@ impl Argument {
             Operator::ScmpCmpGe => (Test::GreaterOrEqual, self.value),
             Operator::ScmpCmpMaskedEq => (Test::MaskedEqual(self.value), self.value_two),
         };
-        Ok(Condition { argument: self.index, test, value })
+        Condition { argument: self.index, test, value }
     }
 }
 
-fn verdict(action: &str, errno: Option<u16>) -> Result<Verdict> {
+fn verdict(action: LinuxSeccompAction, errno: Option<u16>) -> Result<Verdict> {
     use LinuxSeccompAction as Action;
-    let actions = "SCMP_ACT_ALLOW SCMP_ACT_ERRNO SCMP_ACT_LOG SCMP_ACT_TRACE SCMP_ACT_TRAP \
-                   SCMP_ACT_KILL SCMP_ACT_KILL_THREAD SCMP_ACT_KILL_PROCESS";
-    Ok(match keyword(action, actions)? {
+    Ok(match action {
         Action::ScmpActAllow => Verdict::Allow,
         Action::ScmpActLog => Verdict::Log,
         Action::ScmpActErrno => errno.map_or(Verdict::REFUSE, Verdict::Errno),
@@ -237,10 +271,33 @@ fn verdict(action: &str, errno: Option<u16>) -> Result<Verdict> {
     })
 }
 
-fn keyword<T: FromStr>(word: &str, valid: &str) -> Result<T> {
+fn argument_index<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {
+    match u32::deserialize(from)? {
+        index @ 0..=5 => Ok(index),
+        index => Err(de::Error::custom(format_args!(
+            "there is no argument {index}; use an `index` from 0 to 5"
+        ))),
+    }
+}
+
+fn action<'de, D: Deserializer<'de>>(from: D) -> Result<LinuxSeccompAction, D::Error> {
+    let actions = "SCMP_ACT_ALLOW SCMP_ACT_ERRNO SCMP_ACT_LOG SCMP_ACT_TRACE SCMP_ACT_TRAP \
+                   SCMP_ACT_KILL SCMP_ACT_KILL_THREAD SCMP_ACT_KILL_PROCESS";
+    keyword(from, actions)
+}
+
+fn operator<'de, D: Deserializer<'de>>(from: D) -> Result<LinuxSeccompOperator, D::Error> {
+    let operators = "SCMP_CMP_EQ SCMP_CMP_NE SCMP_CMP_LT SCMP_CMP_LE SCMP_CMP_GT SCMP_CMP_GE \
+                     SCMP_CMP_MASKED_EQ";
+    keyword(from, operators)
+}
+
+fn keyword<'de, D: Deserializer<'de>, T: FromStr>(from: D, valid: &str) -> Result<T, D::Error> {
+    let word = String::deserialize(from)?;
     word.trim().to_ascii_uppercase().parse().map_err(|_| {
-        let nearest = text::nearest(word, valid.split_whitespace()).unwrap_or_default();
-        Error::input(format!("unknown keyword `{word}`"))
-            .with_remedy(format!("the nearest valid one is {nearest}"))
+        let nearest = text::nearest(&word, valid.split_whitespace()).unwrap_or_default();
+        de::Error::custom(format_args!(
+            "unknown keyword `{word}`; the nearest valid one is {nearest}"
+        ))
     })
 }

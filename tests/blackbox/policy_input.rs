@@ -9,6 +9,10 @@ pub fn tests() -> Vec<Test> {
     let tests = [
         test!(unknown_keys_get_the_nearest_valid_one),
         test!(wrong_types_and_values_are_refused),
+        test!(mistakes_are_named_in_plain_words),
+        test!(seccomp_mistakes_have_their_line),
+        test!(schema_key_is_accepted_at_the_top_only),
+        test!(check_gives_the_file_and_line_of_a_missing_path),
         test!(mistake_in_an_extended_file_names_that_file),
         test!(cycles_of_extends_are_refused),
         test!(oversized_and_endless_files_are_refused),
@@ -75,6 +79,62 @@ fn wrong_types_and_values_are_refused(world: &World) {
         let file = world.write("a.toml", format!("[limits]\npids = 1\n{again} = 2\n"));
         assert_refused(world, &file, &["a.toml: line", complaint]);
     }
+}
+
+fn mistakes_are_named_in_plain_words(world: &World) {
+    for (name, template, wrong, right, complaint) in [
+        ("a.json", "@{}\n", "// Mine\n", "", "line 1: JSON has no comments"),
+        ("a.json", "\n@{}\n", "# Mine\n", "", "line 2: JSON has no comments"),
+        ("a.json", "@{}\n", "```json\n", "", "line 1: this is a Markdown fence"),
+        ("a.toml", "@version = 1\n", "```toml\n", "", "line 1: this is a Markdown fence"),
+        ("a.toml", "version = @\n", "\"1\"", "1", "expected a whole number"),
+        ("a.toml", "\nextends = \"@\"\n", "", "dev", "line 2: the policy's name is empty"),
+        ("a.toml", "\nstrict@= false\n", "\u{a0}", " ", "line 2: column 7 has a no-break"),
+        ("a.toml", "limits.memory = \"1@0m\"\n", "\u{a0}", "0", "(U+00A0)"),
+        ("a.json", "{\n@\"strict\": false}", "\u{a0}", " ", "line 2: column 1 has a no-break"),
+        ("a.json", "{\n\"strict\": @\n}\n", "null", "false", "line 2: `strict` is null"),
+        ("a.json", "{\"filesystem\": {\n\"hide\": @}}", "null", "[]", "line 2: `hide` is null"),
+    ] {
+        assert_refused(world, &world.write(name, template.replace('@', wrong)), &[name, complaint]);
+        assert_accepted(world, &world.write(name, template.replace('@', right)));
+    }
+}
+
+fn seccomp_mistakes_have_their_line(world: &World) {
+    let clean = "{\"defaultAction\": \"SCMP_ACT_ALLOW\", \"syscalls\": [{\n\
+                 \"names\": [\"getsid\"],\n\"errnoRet\": 1,\n\"action\": \"SCMP_ACT_ERRNO\"\n}]}\n";
+    let run = |text: &str| {
+        world.exec(&["--security-opt", &format!("seccomp={}", world.write("a.json", text))])
+    };
+    for (right, wrong, line, complaint) in [
+        ("names", "nmaes", "line 2", "`nmaes`"),
+        ("1,", "\"1\",", "line 3", "expected a whole number from 0 to 65535"),
+        ("_ERRNO", "_ERNO", "line 4", "SCMP_ACT_ERRNO"),
+    ] {
+        run(&clean.replace(right, wrong)).gets_refused(&["a.json", line, complaint]);
+    }
+    run(clean).command(&["true"]).succeeds();
+}
+
+fn schema_key_is_accepted_at_the_top_only(world: &World) {
+    let key = json!({"$schema": "./schema.json"});
+    assert_accepted(world, &world.write("a.json", key.to_string()));
+    assert_eq!(world.policy(&["schema"]).json()["properties"]["$schema"]["type"], "string");
+    let nested = world.write("a.json", json!({"limits": key}).to_string());
+    assert_refused(world, &nested, &["unknown key `$schema`"]);
+}
+
+fn check_gives_the_file_and_line_of_a_missing_path(world: &World) {
+    world.write("top.toml", "extends = \"base.toml\"\n");
+    let base = "[filesystem]\nhide = [\"in\"]\nread = [\n  \".\",\n  \"in\",\n]\n\
+                volumes = [\"./data:/data\"]\n[process]\nenv_files = [\"vars\"]\n";
+    world.write("base.toml", base);
+    for (missing, line) in [("in", 5), ("data", 7), ("vars", 9)] {
+        let place = format!("base.toml: line {line}: ");
+        world.policy(&["check", "top.toml"]).run().refused(&[&place, missing]);
+        world.write(missing, "");
+    }
+    world.policy(&["check", "top.toml"]).succeeds();
 }
 
 fn mistake_in_an_extended_file_names_that_file(world: &World) {
