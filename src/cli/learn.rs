@@ -8,7 +8,9 @@ use super::{exec::CommandLine, options::Options, policy::to_toml, print};
 use crate::{
     error::{Error, Result, Step},
     host::Host,
-    policy::{self, Layers, Settings, explain::Explainer, learn, values::Version},
+    policy::{
+        self, Layers, Settings, explain::Explainer, file, learn, private_home, values::Version,
+    },
     report::{Denial, DenialKind, Outcome, Report},
     supervise::{self, Io},
     text::{inert, shell_word},
@@ -32,7 +34,7 @@ pub(super) struct Learn {
     /// Write the policy to a file instead of stdout
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
-    /// Write the policy as JSON
+    /// Write the policy as JSON [default: if the file ends in .json]
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -74,7 +76,7 @@ impl Learn {
         let mut policy = flags.under(learner.learned);
         (policy.version, policy.extends) = (Some(Version), Some(extends));
         learn::make_portable(&mut policy, host);
-        let text = if self.json {
+        let text = if self.json || self.output.as_deref().is_some_and(file::is_json) {
             serde_json::to_string_pretty(&policy).step("write JSON")? + "\n"
         } else {
             heading(&learner.args, &last.denials) + &to_toml(&policy)?
@@ -91,6 +93,13 @@ impl Learn {
         let last_words = last.stderr.lines().rev().take(5).collect::<Vec<_>>().into_iter().rev();
         print::messages(last_words.map(|line| format!("the command said: {line}")));
         print::explain(&last);
+        let discarded = last.denials.iter().filter(|denial| denial.rule == private_home::RULE);
+        print::messages(discarded.map(|denial| {
+            format!(
+                "{} is not on the host, so what goes there is lost; create it, and learn again",
+                denial.target
+            )
+        }));
         print::messages([format!(
             "the last rehearsal ended with status {}, so the policy may not be enough",
             last.exit_code

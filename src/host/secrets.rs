@@ -1,13 +1,13 @@
 //! Where credentials are known to live.
 
 use std::{
-    collections::BTreeSet,
+    collections::{BTreeSet, VecDeque},
     ffi::OsStr,
-    fs,
+    fs::{self, DirEntry},
     path::{Path, PathBuf},
 };
 
-use super::{Host, dirs, paths};
+use super::{Host, dirs, paths, read_untrusted};
 
 /// Relative to a home directory.
 #[rustfmt::skip]
@@ -45,6 +45,48 @@ const IN_SYSTEM: &[&str] = &[
     "/etc/ssh", "/etc/ssl/private", "/etc/pki/tls/private", "/etc/krb5.keytab", "/etc/kubernetes",
     "/etc/letsencrypt", "/etc/wireguard", "/run/secrets", "/run/credentials",
 ];
+
+/// Settings in a home directory that often hold a token. A grant of their parent shows them, but
+/// none is suggested.
+#[rustfmt::skip]
+const SETTINGS_IN_HOME: &[&str] = &[
+    ".gitconfig", ".config/git/config", ".cargo/config", ".cargo/config.toml", ".config/mise", ".mise.toml",
+    ".profile", ".bashrc", ".bash_profile", ".bash_login", ".zshrc", ".zshenv", ".zprofile", ".config/fish",
+];
+
+/// Files that hold credentials wherever they lie.
+#[rustfmt::skip]
+const FILE_NAMES: &[&str] = &[
+    ".env", ".envrc", ".netrc", ".npmrc", ".yarnrc", ".yarnrc.yml", ".pypirc", "pip.conf", ".condarc", "condarc",
+    ".mambarc", ".git-credentials", ".pgpass", ".htpasswd", "credentials.json", "credentials.toml",
+    "secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml",
+];
+
+/// How other such names start, and the endings that make one harmless.
+const NAME_STARTS: [&str; 5] = [".env.", "id_rsa", "id_dsa", "id_ecdsa", "id_ed25519"];
+const HARMLESS_ENDS: [&str; 4] = [".pub", ".example", ".sample", ".template"];
+
+/// Too unsure a sign to hide a file by, but enough not to suggest it.
+const EXTENSIONS: [&str; 10] =
+    ["env", "key", "p12", "pfx", "jks", "keystore", "kdbx", "ppk", "tfstate", "tfvars"];
+
+/// Relative to the prefix of an installed version or environment.
+#[rustfmt::skip]
+const PREFIX_SECRETS: &[&str] = &[
+    "etc/npmrc", "condarc.d", "conda-meta/state", "etc/conda/activate.d/env_vars.sh", "etc/conda/env_vars.d",
+    "pkgs/urls", "pkgs/urls.txt",
+];
+
+/// Directories of versions or environments, and how far beneath each their prefixes lie.
+#[rustfmt::skip]
+const NESTS: [(&str, usize); 7] = [
+    ("versions", 1), ("envs", 1), ("venvs", 1), ("uv/python", 1), ("uv/tools", 1), ("installs", 2), (".volta/tools", 3),
+];
+
+/// How far a directory is searched before it is suggested. Deeper down, every installation has
+/// the made-up keys of some library's tests.
+const SEARCH_DEPTH: usize = 3;
+const SEARCH_ENTRIES: usize = 10_000;
 
 /// Variables that move part of a home directory elsewhere, and the part that each moves.
 const RELOCATIONS: [(&str, &str); 4] = [
@@ -85,6 +127,15 @@ impl Secrets {
         secrets
     }
 
+    /// Counts the settings that often hold a token as secrets too.
+    pub(crate) fn with_settings(mut self) -> Self {
+        for (root, part) in self.roots.clone() {
+            let settings = SETTINGS_IN_HOME.iter().filter_map(|file| file.strip_prefix(part));
+            self.add(settings.map(|file| root.join(file)));
+        }
+        self
+    }
+
     /// Adds those of `locations` that exist.
     pub(crate) fn add(&mut self, locations: impl Iterator<Item = PathBuf>) {
         for path in locations {
@@ -121,4 +172,96 @@ impl Secrets {
 
 fn beneath(part: &str) -> impl Iterator<Item = &'static str> {
     IN_HOME.iter().filter_map(move |secret| secret.strip_prefix(part))
+}
+
+pub(crate) fn list(dir: &Path) -> Vec<DirEntry> {
+    fs::read_dir(dir).into_iter().flatten().flatten().collect()
+}
+
+fn is_directory(entry: &DirEntry) -> bool {
+    entry.file_type().is_ok_and(|kind| kind.is_dir())
+}
+
+fn has_secret_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_listed = FILE_NAMES.contains(&&*name)
+        || NAME_STARTS.iter().any(|start| name.starts_with(start))
+            && !HARMLESS_ENDS.iter().any(|end| name.ends_with(end));
+    // A virtual environment is often called `.env`.
+    is_listed && !path.is_dir()
+}
+
+/// Where secrets may lie in a directory of programs, a prefix, or a manager's tree of prefixes.
+/// `entries` is its listing, which spares a look-up for each of the many that it lacks.
+pub(crate) fn beside_programs(dir: &Path, entries: &[DirEntry]) -> Vec<PathBuf> {
+    let mut found = Vec::new();
+    search_prefixes(dir, entries, nesting(dir).unwrap_or(0), &mut found);
+    found
+}
+
+fn nesting(dir: &Path) -> Option<usize> {
+    NESTS.iter().find(|(name, _)| ends_with(dir, name)).map(|&(_, depth)| depth)
+}
+
+/// Searches the prefixes that lie `depth` beneath `dir`. No link is followed: a manager's lead to
+/// other prefixes of its own.
+fn search_prefixes(dir: &Path, entries: &[DirEntry], depth: usize, found: &mut Vec<PathBuf>) {
+    for entry in entries {
+        let (name, path) = (entry.file_name(), entry.path());
+        let starts_here = |secret: &&&str| secret.split('/').next() == name.to_str();
+        found.extend(PREFIX_SECRETS.iter().filter(starts_here).map(|secret| dir.join(secret)));
+        if has_secret_name(&path) {
+            found.push(path);
+        } else if is_directory(entry)
+            && let Some(depth) = depth.checked_sub(1).or_else(|| nesting(&path))
+        {
+            search_prefixes(&path, &list(&path), depth, found);
+        }
+    }
+}
+
+fn ends_with(path: &Path, end: &str) -> bool {
+    path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes()) && path.ends_with(end)
+}
+
+fn is_named_like_one(path: &Path) -> bool {
+    let holds_private_key = || {
+        read_untrusted(path, 1 << 20)
+            .is_some_and(|pem| String::from_utf8_lossy(&pem).contains("PRIVATE KEY"))
+    };
+    has_secret_name(path)
+        || IN_HOME.iter().chain(PREFIX_SECRETS).any(|secret| ends_with(path, secret))
+        || match path.extension().and_then(OsStr::to_str) {
+            Some("pem") => holds_private_key(),
+            Some(extension) => {
+                EXTENSIONS.contains(&extension) && !path.ends_with("go.env") && !path.is_dir()
+            }
+            None => false,
+        }
+}
+
+/// Whether `path`, in no known location, is named like a secret or lies in what is.
+pub(crate) fn is_likely(path: &Path) -> bool {
+    path.ancestors().any(is_named_like_one)
+}
+
+/// Whether something near the top of `dir` is named like a secret.
+pub(crate) fn is_likely_beneath(dir: &Path) -> bool {
+    if beside_programs(dir, &list(dir)).iter().any(|secret| secret.exists()) {
+        return true;
+    }
+    let mut pending = VecDeque::from([(dir.to_owned(), 1)]);
+    let mut seen = 0;
+    while let Some((dir, depth)) = pending.pop_front().filter(|_| seen < SEARCH_ENTRIES) {
+        for entry in list(&dir) {
+            seen += 1;
+            if is_named_like_one(&entry.path()) {
+                return true;
+            }
+            if depth < SEARCH_DEPTH && is_directory(&entry) {
+                pending.push_back((entry.path(), depth + 1));
+            }
+        }
+    }
+    false
 }

@@ -206,6 +206,12 @@ pub(crate) struct Plan {
     pub mounts: Vec<Mount>,
     #[serde(skip)]
     pub audit: Audit,
+    /// Whether the toolchains on the caller's `PATH` are among the mounts.
+    #[serde(skip)]
+    pub has_toolchains: bool,
+    /// The paths that the policy hides, also those that no grant would show.
+    #[serde(skip)]
+    pub hidden: Vec<PathBuf>,
     pub limits: Limits,
     pub seccomp: Seccomp,
     pub network: NetworkLevel,

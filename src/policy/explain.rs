@@ -1,6 +1,7 @@
 //! Decides whether a failed access to a path was the sandbox's doing, and what would allow it.
 
 use std::{
+    cell::RefCell,
     collections::BTreeMap,
     ffi::OsString,
     path::{Path, PathBuf},
@@ -9,6 +10,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 
 use super::{
+    private_home::{self, PrivateHome},
     resolve::grant,
     values::{FromOs, Scratch, UserPath},
 };
@@ -16,7 +18,8 @@ use crate::{
     host::{
         Host, dirs,
         paths::{self, is_under_any},
-        secrets::Secrets,
+        secrets::{self, Secrets},
+        toolchains,
     },
     plan::{Access, Bind, MountKind, Plan, Tmpfs},
     report::{Denial, DenialKind},
@@ -49,7 +52,7 @@ pub(crate) enum Intent {
     MakeDirectory,
 }
 
-/// An access that failed inside. The path is whatever the command chose.
+/// An access that failed inside, or with `errno` 0 one that met a stand-in for the host's file. The path is whatever the command chose.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Attempt {
     #[serde(with = "text::os")]
@@ -63,6 +66,12 @@ pub(crate) struct Explainer<'a> {
     mounts: BTreeMap<&'a Path, &'a MountKind>,
     host: Host,
     secrets: Secrets,
+    /// Where the paths that the policy hides really are.
+    hidden: Vec<PathBuf>,
+    private_home: PrivateHome,
+    run_by_host: Vec<PathBuf>,
+    /// Whether each directory that has been searched seems to hold a secret.
+    searched: RefCell<BTreeMap<PathBuf, bool>>,
     /// Each with whether it is of a kind that programs usually survive.
     denials: Vec<(Denial, bool)>,
 }
@@ -82,7 +91,17 @@ impl<'a> Explainer<'a> {
         // A link that goes in last gives way to what is there.
         let mounts =
             plan.mounts.iter().rev().map(|mount| (mount.target.as_path(), &mount.kind)).collect();
-        Self { plan, mounts, secrets: Secrets::find(&host), host, denials: Vec::new() }
+        Self {
+            plan,
+            mounts,
+            secrets: Secrets::find(&host).with_settings(),
+            hidden: plan.hidden.iter().filter_map(|path| paths::real(path).ok()).collect(),
+            private_home: PrivateHome::new(plan, &host),
+            run_by_host: toolchains::run_by_host(&host),
+            searched: RefCell::default(),
+            host,
+            denials: Vec::new(),
+        }
     }
 
     pub(crate) fn consider(&mut self, attempt: &Attempt) {
@@ -91,7 +110,11 @@ impl<'a> Explainer<'a> {
         if !is_named && self.is_probe(&path) {
             return;
         }
-        let Some(found) = self.judge(&path, attempt) else { return };
+        let found = match self.private_home.place_of(&path) {
+            Some(place) if attempt.errno == 0 => self.judge_discarded(&path, &place, attempt),
+            _ => self.judge(&path, attempt),
+        };
+        let Some(found) = found else { return };
         // Distributions link from /usr to /etc, so what the fix names counts too.
         let needed = found
             .options
@@ -183,6 +206,16 @@ impl<'a> Explainer<'a> {
         matches!(self.provider(path), Some((_, MountKind::Bind(_) | MountKind::Symlink { .. })))
     }
 
+    /// A write that succeeded at `place` in the private home, and so will not reach the host.
+    fn judge_discarded(&self, path: &Path, place: &Path, attempt: &Attempt) -> Option<Denial> {
+        if place.parent() == Some(&self.host.real_home) && !place.exists() {
+            // Only the home itself could be granted. A lone file there is taken for scratch.
+            return (attempt.intent == Intent::MakeDirectory)
+                .then(|| denial(path, private_home::RULE));
+        }
+        self.judge(path, attempt)
+    }
+
     fn judge(&self, path: &Path, attempt: &Attempt) -> Option<Denial> {
         let on_host = match self.provider(path) {
             Some((target, MountKind::Bind(bind))) => paths::rebase(path, target, &bind.source),
@@ -233,6 +266,12 @@ impl<'a> Explainer<'a> {
             {
                 Some(denial(path, "secret"))
             }
+            _ if self.hidden.iter().any(|hidden| real.starts_with(hidden)) => {
+                Some(denial(path, "filesystem.hide"))
+            }
+            _ if secrets::is_likely(&real) || secrets::is_likely(path) => {
+                Some(denial(path, "secret"))
+            }
             Some((_, MountKind::Mask)) => Some(denial(path, "filesystem.hide")),
             _ if attempt.errno == libc::EACCES => None,
             _ => {
@@ -248,6 +287,10 @@ impl<'a> Explainer<'a> {
                     Some(0) => needed,
                     Some(index) => &found.links[index],
                 };
+                let prefix = toolchains::python_prefix(&found.path, &self.host).filter(|prefix| {
+                    !writes && grant.starts_with(prefix) && self.may_suggest(prefix, access)
+                });
+                let grant = prefix.unwrap_or(grant);
                 let refusal = denial(path, rule);
                 Some(if self.may_suggest(grant, access) {
                     refusal.fixed_by(option, grant)
@@ -286,7 +329,31 @@ impl<'a> Explainer<'a> {
         })
     }
 
-    /// Whether a grant of `path` would be accepted, and would expose no secret.
+    fn is_in_workspace(&self, path: &Path) -> bool {
+        self.host.cwd.as_ref().is_some_and(|cwd| path.starts_with(cwd) && self.is_visible(cwd))
+    }
+
+    /// Whether a grant of `path` would show something new that is named like a secret.
+    fn may_reveal_secret(&self, path: &Path) -> bool {
+        if matches!(self.provider(path), Some((_, MountKind::Bind(_)))) {
+            return false;
+        }
+        let mut searched = self.searched.borrow_mut();
+        secrets::is_likely(path)
+            || path.is_dir()
+                && *searched
+                    .entry(path.to_owned())
+                    .or_insert_with(|| secrets::is_likely_beneath(path))
+    }
+
+    /// Whether a write beneath `path` could change a program of the host. The workspace's own are
+    /// the project's code.
+    fn may_change_programs(&self, path: &Path) -> bool {
+        !self.is_in_workspace(path)
+            && self.run_by_host.iter().any(|dir| path.starts_with(dir) || dir.starts_with(path))
+    }
+
+    /// Whether a grant of `path` would be accepted, and would give away no secret and no way out.
     pub(crate) fn may_suggest(&self, path: &Path, access: Access) -> bool {
         let Ok(found) = grant::find_source(path, access) else { return false };
         let is_systems = is_under_any(&found.path, &["/etc", "/var", "/run"])
@@ -297,5 +364,7 @@ impl<'a> Explainer<'a> {
             && found.file_type() != rustix::fs::FileType::Socket
             && !(found.path.is_dir() && self.secrets.any_beneath(&found.path))
             && (!is_systems || access == Access::ReadOnly && is_open_to_all)
+            && (access == Access::ReadOnly || !self.may_change_programs(&found.path))
+            && !self.may_reveal_secret(&found.path)
     }
 }

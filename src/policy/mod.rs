@@ -3,6 +3,7 @@
 pub(crate) mod explain;
 pub(crate) mod file;
 pub(crate) mod learn;
+pub(crate) mod private_home;
 mod resolve;
 mod schema;
 mod settings;

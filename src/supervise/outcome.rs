@@ -84,6 +84,12 @@ fn not_executed(plan: &Plan, errno: i32, program_exists: bool) -> Report {
             127,
             "its interpreter is not in the sandbox; share that with --ro".to_owned(),
         ),
+        libc::ENOENT if plan.has_toolchains => (
+            Outcome::NotFound,
+            127,
+            "not found in the sandbox; try --explain to see what is missing, --ro to share it, or -c for shell text"
+                .to_owned(),
+        ),
         libc::ENOENT => (
             Outcome::NotFound,
             127,

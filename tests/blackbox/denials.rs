@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::Caller::{Root, User};
-use crate::harness::{CANARY, Run, Test, World, test};
+use crate::harness::{CANARY, PATH, Run, Test, World, test};
 use crate::syscalls::{assert_all_get, errnos};
 
 pub fn tests() -> Vec<Test> {
@@ -23,6 +23,9 @@ pub fn tests() -> Vec<Test> {
         test!(fix_lets_a_program_in_tmp_run),
         test!(fix_survives_the_shell_whatever_the_path),
         test!(secrets_and_hidden_paths_have_no_fix),
+        test!(likely_secrets_and_their_directories_have_no_fix),
+        test!(writes_to_the_hosts_programs_have_no_fix),
+        test!(pattern_or_stray_blank_to_hide_is_refused),
         test!(files_are_observed_only_on_request),
         test!(ordinary_errors_are_no_denials),
         test!(runtimes_make_no_noise).needs(&["python3", "node", "git", "gcc"]),
@@ -170,6 +173,69 @@ fn secrets_and_hidden_paths_have_no_fix(world: &World) {
     let output = read().run();
     assert_eq!(output.stderr.matches("--ro").count(), 1, "{output}");
     assert!(!output.stdout.contains(CANARY));
+}
+
+fn likely_secrets_and_their_directories_have_no_fix(world: &World) {
+    let in_home =
+        [".env", ".gitconfig", ".cargo/config.toml", ".config/mise/config.toml", ".bashrc"];
+    let outside =
+        ["a/id_rsa", "b/.condarc", "c/deep/.env.local", "d/.aws/config", "e/tls.pem", "f/tls.key"];
+    let secrets = in_home
+        .map(|file| world.in_home(file))
+        .into_iter()
+        .chain(outside.map(|file| world.outside(file)));
+    for file in secrets {
+        world.write(&file, "-----BEGIN PRIVATE KEY-----\n");
+        let report = explained(world).command(&["cat", &file]).report();
+        let denial = report.denial("file", &file);
+        assert_eq!([&denial["rule"], &denial["fix"]], [&json!("secret"), &Value::Null], "{file}");
+    }
+    for directory in [world.in_home(".cargo"), world.outside("a"), world.outside("c")] {
+        let report = explained(world).command(&["ls", &directory]).report();
+        assert_eq!(report.denial("file", &directory)["fix"], Value::Null, "{directory}");
+    }
+
+    for name in ["id_rsa.pub", ".env.example", "ca.pem", ".env/pyvenv.cfg"] {
+        let file = world.write(&world.outside(&format!("public/{name}")), "");
+        assert_fixable("file", &file, || explained(world).command(&["cat", &file]));
+    }
+    let public = world.outside("public");
+    assert_fixable("file", &public, || explained(world).command(&["ls", &public]));
+    // What the command can read already is given away by no fix.
+    let own = world.write("app/.env", "");
+    assert_fixable("file", &own, || explained(world).sh(&format!("echo >> {own}")));
+}
+
+fn writes_to_the_hosts_programs_have_no_fix(world: &World) {
+    let bin = world.mkdir(&world.in_home("sdk/bin"));
+    world.write(&world.in_home("sdk/lib/runtime"), "");
+    for policy in ["default", "dev"] {
+        for file in ["sdk/bin/ls", "sdk/lib/runtime", "sdk/new"].map(|file| world.in_home(file)) {
+            let write =
+                || explained(world).options(&["--policy", policy]).sh(&format!("echo > {file}"));
+            let report = write().env("PATH", &format!("{bin}:{PATH}")).report();
+            assert_eq!(report.denial("file", &file)["fix"], Value::Null, "{file} under {policy}");
+            assert!(write().report().denial("file", &file)["fix"].is_string());
+        }
+    }
+}
+
+fn pattern_or_stray_blank_to_hide_is_refused(world: &World) {
+    world.write("keys/a.pem", CANARY);
+    for (written, advice) in [
+        ("keys/*.pem", "not expanded"),
+        ("**/a.pem", "not expanded"),
+        ("$PWD/keys", "not expanded"),
+        ("keys/a.pem ", "blanks"),
+        (" keys", "blanks"),
+    ] {
+        world.exec(&["--hide", written]).gets_refused(&[written, advice]);
+    }
+    for name in ["app/[id]/key", "odd "] {
+        world.write(name, CANARY);
+        let run = world.exec(&["--hide", name, "--hide", "app/[id]/absent"]);
+        assert_eq!(run.command(&["cat", name]).succeeds(), "");
+    }
 }
 
 fn files_are_observed_only_on_request(world: &World) {

@@ -13,6 +13,10 @@ pub fn tests() -> Vec<Test> {
         test!(options_are_part_of_the_learned_policy),
         test!(risky_call_is_written_down_but_not_tried),
         test!(secrets_are_never_learned),
+        test!(likely_secrets_are_not_learned_nor_merged_in),
+        test!(writes_that_land_in_the_private_home_are_learned),
+        test!(directory_that_the_host_lacks_is_a_finding),
+        test!(output_file_gets_the_format_of_its_extension),
         test!(guards_are_never_lifted).needs(&["git"]),
         test!(command_that_fails_anyway_is_a_finding),
     ]
@@ -105,6 +109,48 @@ fn secrets_are_never_learned(world: &World) {
     assert!(!output.stderr.contains(CANARY), "{output}");
     assert_eq!(under(world, &output.stdout).sh("cat ~/a ~/b").works(), "a\nb\n");
     assert_eq!(under(world, &output.stdout).canaries_in_reach(), [""; 0], "{output}");
+}
+
+fn likely_secrets_are_not_learned_nor_merged_in(world: &World) {
+    for file in [".env", "app/.env", "keys/id_rsa"] {
+        world.write(&world.in_home(file), CANARY);
+    }
+    world.on_host("echo a > ~/app/a; echo b > ~/app/b");
+    let policy = learn(world, "cat ~/app/a ~/app/b ~/.env ~/keys/id_rsa").run().exited(1).stdout;
+    assert_eq!(grants(&policy, "read"), json!(["~/app/a", "~/app/b"]));
+    assert_eq!(under(world, &policy).canaries_in_reach(), [""; 0]);
+}
+
+fn writes_that_land_in_the_private_home_are_learned(world: &World) {
+    for directory in ["out", "documents/reports", ".cache/tool"] {
+        world.mkdir(&world.in_home(directory));
+    }
+    let script = "for dir in out/new/deep documents/reports .cache/tool; do
+                      mkdir -p ~/$dir; echo done > ~/$dir/result
+                  done";
+    let policy = learn(world, script).succeeds();
+    assert_eq!(grants(&policy, "write"), json!(["~/documents/reports", "~/out"]));
+    assert!(!world.exists(&world.in_home("out/new")));
+    under(world, &policy).sh(script).works();
+    assert_eq!(world.read(&world.in_home("out/new/deep/result")), "done\n");
+}
+
+fn directory_that_the_host_lacks_is_a_finding(world: &World) {
+    let script = "mkdir -p ~/out/new; echo done > ~/out/new/result";
+    let output = learn(world, script).run().exited(1);
+    let advice = format!("{} is not on the host", world.in_home("out"));
+    assert!(output.stderr.contains(&advice), "{output}");
+    world.mkdir(&world.in_home("out"));
+    assert_eq!(grants(&learn(world, script).succeeds(), "write"), json!(["~/out"]));
+}
+
+fn output_file_gets_the_format_of_its_extension(world: &World) {
+    for (name, start) in [("policy.json", '{'), ("policy.toml", '#')] {
+        let file = world.outside(name);
+        learn(world, "true").options(&["-o", &file]).succeeds();
+        assert!(world.read(&file).starts_with(start));
+        world.policy(&["check", &file]).succeeds();
+    }
 }
 
 fn guards_are_never_lifted(world: &World) {

@@ -12,7 +12,13 @@ pub fn tests() -> Vec<Test> {
         test!(path_entry_that_the_workspace_controls_grants_nothing),
         test!(path_entry_never_shares_the_home_or_a_secret),
         test!(cargo_config_comes_without_tokens),
+        test!(cargo_config_keeps_what_only_resembles_a_secret),
         test!(toolchains_can_be_switched_off),
+        test!(hidden_token_beside_a_toolchain_can_be_granted),
+        test!(flutter_writes_its_stamps_to_a_private_layer),
+        test!(workspace_venv_reaches_a_pyenv_that_is_off_the_path),
+        test!(venv_with_an_unshared_python_gets_a_warning_and_a_fix),
+        test!(dev_is_not_recommended_under_dev),
     ];
     layouts.chain(others).collect()
 }
@@ -42,7 +48,12 @@ const LAYOUTS: &[Layout] = &[
         command: ".pyenv/shims/python",
         link_to: None,
         needs: &[".pyenv/libexec/pyenv", ".pyenv/version", ".pyenv/versions/3.13.0/bin/python"],
-        private: &[".pypirc", ".config/pip/pip.conf"],
+        private: &[
+            ".pypirc",
+            ".config/pip/pip.conf",
+            ".pyenv/versions/3.13.0/pip.conf",
+            ".pyenv/versions/3.13.0/envs/work/pip.conf",
+        ],
     },
     Layout {
         manager: "nvm",
@@ -62,15 +73,65 @@ const LAYOUTS: &[Layout] = &[
         manager: "conda",
         command: "miniconda3/bin/conda",
         link_to: None,
-        needs: &["miniconda3/lib/python3.13/os.py", "miniconda3/conda-meta/history"],
-        private: &[".condarc", "miniconda3/.condarc"],
+        needs: &[
+            "miniconda3/lib/python3.13/os.py",
+            "miniconda3/conda-meta/history",
+            "miniconda3/envs/work/etc/conda/activate.d/compiler.sh",
+        ],
+        private: &[
+            ".condarc",
+            "miniconda3/.condarc",
+            "miniconda3/condarc.d/work.yml",
+            "miniconda3/envs/work/.condarc",
+            "miniconda3/envs/work/conda-meta/state",
+            "miniconda3/envs/work/etc/conda/activate.d/env_vars.sh",
+        ],
     },
     Layout {
         manager: "mise",
         command: ".local/share/mise/shims/node",
         link_to: Some(".local/bin/mise"),
         needs: &[".local/share/mise/installs/node/22.0.0/bin/node"],
-        private: &[".config/gh/hosts.yml", ".local/share/keyrings/login.keyring"],
+        private: &[
+            ".config/gh/hosts.yml",
+            ".local/share/keyrings/login.keyring",
+            ".local/share/mise/installs/node/22.0.0/etc/npmrc",
+            ".local/bin/.env",
+        ],
+    },
+    Layout {
+        manager: "asdf",
+        command: ".asdf/shims/node",
+        link_to: None,
+        needs: &[".asdf/installs/nodejs/22.0.0/bin/node"],
+        private: &[
+            ".asdf/installs/nodejs/22.0.0/etc/npmrc",
+            ".asdf/installs/python/3.13.0/pip.conf",
+        ],
+    },
+    Layout {
+        manager: "bun",
+        command: ".bun/bin/tsc",
+        link_to: Some(".bun/install/global/node_modules/typescript/bin/tsc"),
+        needs: &[
+            ".bun/install/global/node_modules/typescript/package.json",
+            ".bun/install/global/node_modules/dependency/index.js",
+        ],
+        private: &[".bunfig.toml", ".bun/install/global/.npmrc"],
+    },
+    Layout {
+        manager: "flutter",
+        command: "flutter/bin/flutter",
+        link_to: None,
+        needs: &["flutter/packages/flutter_tools/pubspec.yaml", "flutter/version"],
+        private: &[".pub-cache/credentials.json", "flutter/.env"],
+    },
+    Layout {
+        manager: "scripts",
+        command: "scripts/deploy",
+        link_to: None,
+        needs: &["scripts/common.sh", "scripts/.env.example"],
+        private: &["scripts/.env", "scripts/.env.production", "scripts/.npmrc", "scripts/id_rsa"],
     },
     UNKNOWN,
 ];
@@ -174,5 +235,79 @@ fn toolchains_can_be_switched_off(world: &World) {
         let text = format!("extends = \"{base}\"\nfilesystem.toolchains = {toolchains}\n");
         let run = world.exec(&["--policy", &world.write("policy.toml", text)]);
         with_path(run, &directory).command(&[name]).run().exited(status);
+    }
+}
+
+fn cargo_config_keeps_what_only_resembles_a_secret(world: &World) {
+    let kept = "[registries.secret-project]\nindex = \"ssh://git@example.org/index\"\n\
+                [patch.crates-io]\ntokenizers = { git = \"https://USERexample.org/a@b\" }\n\
+                [alias]\nget = [\"install\", \"--index\", \"https://USERexample.org/\"]\n";
+    let config = kept.replace("USER", &format!("ada@example.org:{CANARY}@"))
+        + &format!("release = \"publish --token {CANARY}\"\n");
+    world.write(&world.in_home(".cargo/config.toml"), config);
+    let inside: toml::Table = world.dev().sh("cat ~/.cargo/config.toml").works().parse().unwrap();
+    assert_eq!(inside, kept.replace("USER", "").parse().unwrap());
+}
+
+fn hidden_token_beside_a_toolchain_can_be_granted(world: &World) {
+    let token = world.write(&world.in_home("scripts/.env"), CANARY);
+    let read = || with_path(world.dev(), &world.in_home("scripts")).command(&["cat", &token]);
+    let report = read().options(&["--explain"]).report();
+    assert_eq!(report.stdout(), "");
+    assert_eq!(report.denial("file", &token)["rule"], "secret");
+    assert_eq!(read().options(&["--ro", &token]).works(), CANARY);
+}
+
+fn flutter_writes_its_stamps_to_a_private_layer(world: &World) {
+    world.mkdir(&world.in_home("flutter/packages/flutter_tools"));
+    let stamp = world.write(&world.in_home("flutter/bin/cache/engine.stamp"), "host\n");
+    let run = with_path(world.dev(), &world.in_home("flutter/bin"));
+    assert_eq!(run.sh(&format!("echo new >> {stamp}; cat {stamp}")).works(), "host\nnew\n");
+    assert_eq!(world.read(&stamp), "host\n");
+}
+
+/// Makes a virtual environment of a made-up Python in `prefix`, which prints `own`.
+fn venv(world: &World, directory: &str, prefix: &str) -> String {
+    let library = world.write(&format!("{prefix}/lib/python3.13/os.py"), "own");
+    world.script(&format!("{prefix}/bin/python3.13"), &format!("cat {library}"));
+    let base = world.symlink(&format!("{prefix}/bin/python3"), "python3.13");
+    world.write(&format!("{directory}/pyvenv.cfg"), format!("home = {prefix}/bin\n"));
+    world.symlink(&format!("{directory}/bin/python3"), &base);
+    world.symlink(&format!("{directory}/bin/python"), "python3")
+}
+
+fn workspace_venv_reaches_a_pyenv_that_is_off_the_path(world: &World) {
+    let python = venv(world, ".venv", &world.in_home(".pyenv/versions/3.13.0"));
+    world.write(&world.in_home(".pyenv/versions/3.13.0/pip.conf"), CANARY);
+    let report = world.dev().command(&[&python]).report().ended("exited", 0);
+    assert_eq!(report.stdout(), "own");
+    assert!(!report["warnings"].to_string().contains("virtual environment"), "{report}");
+    assert_eq!(world.dev().canaries_in_reach(), [""; 0]);
+    world.exec(&[]).command(&[&python]).run().exited(127);
+}
+
+fn venv_with_an_unshared_python_gets_a_warning_and_a_fix(world: &World) {
+    for (name, directory) in [("a", world.in_home("venvs/work")), ("b", world.path(".venv"))] {
+        let prefix = world.in_home(&format!("pythons/{name}"));
+        let python = venv(world, &directory, &prefix);
+        let active = || with_path(world.dev(), &format!("{directory}/bin"));
+        active().command(&["true"]).report().warned_of(&format!("--ro {prefix}\""));
+
+        let report = active().options(&["--explain"]).command(&[&python]).report();
+        let denial = report.denial("file", &python);
+        assert_eq!(denial["fix"], format!("--ro {prefix}"));
+        let fixed = active().fixed_by(denial).command(&["python"]).report().ended("exited", 0);
+        assert_eq!(fixed.stdout(), "own");
+        assert!(!fixed["warnings"].to_string().contains("virtual environment"), "{fixed}");
+    }
+    // The workspace's own counts without being active, and a prefix with a token is not offered.
+    world.write(&world.in_home("pythons/b/pip.conf"), CANARY);
+    world.dev().command(&["true"]).report().warned_of("may run in its place\"");
+}
+
+fn dev_is_not_recommended_under_dev(world: &World) {
+    for (policy, is_recommended) in [("default", true), ("dev", false)] {
+        let output = world.exec(&["--policy", policy]).command(&["absent"]).run().exited(127);
+        assert_eq!(output.stderr.contains("--policy dev"), is_recommended, "{output}");
     }
 }

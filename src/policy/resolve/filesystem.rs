@@ -2,6 +2,7 @@
 
 use std::{
     env,
+    io::ErrorKind::NotFound,
     path::{Path, PathBuf},
 };
 
@@ -28,6 +29,7 @@ pub(super) struct View {
     pub layout: Layout,
     pub cwd: PathBuf,
     pub audit: Audit,
+    pub hidden: Vec<PathBuf>,
 }
 
 pub(super) struct Builder<'a> {
@@ -84,6 +86,7 @@ pub(super) fn view(
     if filesystem.git == Some(true) {
         builder.add_git(workspace.as_ref().map(|(dir, access)| (dir.as_path(), *access)));
     }
+    filesystem.hide.iter().try_for_each(|path| builder.check_literal(path))?;
     builder.hide(&filesystem.hide)?;
     if builder.layout.writes_to_host() {
         for file in guarded {
@@ -93,7 +96,9 @@ pub(super) fn view(
     let audit = builder.guard_obeyed();
     let cwd =
         builder.starting_dir(settings.process.workdir.as_ref(), workspace.map(|(dir, _)| dir))?;
-    Ok(View { layout: builder.layout, cwd, audit })
+    let hidden =
+        filesystem.hide.iter().map(|path| builder.absolute(path)).collect::<Result<_>>()?;
+    Ok(View { layout: builder.layout, cwd, audit, hidden })
 }
 
 impl Builder<'_> {
@@ -121,6 +126,37 @@ impl Builder<'_> {
         }
         grant::check_target(&target)?;
         Ok(target)
+    }
+
+    /// Hiding a missing path is no error, so a pattern or a stray blank would hide nothing, unseen.
+    fn check_literal(&self, hidden: &UserPath) -> Result<()> {
+        for part in hidden.0.ancestors() {
+            let name = part.file_name().unwrap_or_default().to_string_lossy();
+            let remedy = if name.contains(['*', '?', '[', '{', '$']) {
+                "patterns and variables are not expanded, so name each path, or their directory"
+            } else if name.trim() != name {
+                "remove the blanks around the name"
+            } else {
+                continue;
+            };
+            let inside = self.absolute(&UserPath(part.into()))?;
+            let on_host = match self.layout.provider(&inside) {
+                Some((target, MountKind::Bind(bind))) => {
+                    paths::rebase(&inside, target, &bind.source)
+                }
+                _ => inside.clone(),
+            };
+            let is_missing =
+                |path: &Path| path.symlink_metadata().is_err_and(|error| error.kind() == NotFound);
+            if is_missing(&inside) && is_missing(&on_host) {
+                let written = hidden.0.display();
+                return Err(Error::input(format!(
+                    "cannot hide `{written}`: nothing is named `{name}`"
+                ))
+                .with_remedy(remedy));
+            }
+        }
+        Ok(())
     }
 
     fn add_scratch(&mut self, target: PathBuf, tmpfs: Tmpfs) {

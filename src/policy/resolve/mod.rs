@@ -62,6 +62,8 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         hostname: HOSTNAME.to_owned(),
         mounts: view.layout.into_mounts(),
         audit: view.audit,
+        hidden: view.hidden,
+        has_toolchains: settings.filesystem.toolchains == Some(true),
         limits,
         network: settings.network.level.unwrap_or_default(),
         warnings,

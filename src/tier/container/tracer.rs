@@ -1,4 +1,5 @@
-//! For `--explain`: the reaper watches the calls that take a path, and reports those that fail.
+//! For `--explain`: the reaper watches the calls that take a path, and reports those that fail,
+//! or that succeed only on a stand-in: a hidden file, or the private home.
 //!
 //! By ptrace rather than seccomp notification, which cannot see a call's result, and which makes
 //! a signal during `open` or `stat` an `EINTR` that programs do not expect.
@@ -10,9 +11,12 @@ use std::{
 use rustix::process::Pid;
 
 use crate::{
-    host::paths,
+    host::{Host, paths},
     plan::{MountKind, Plan},
-    policy::explain::{Attempt, Intent},
+    policy::{
+        explain::{Attempt, Intent},
+        private_home::PrivateHome,
+    },
     seccomp::names,
     sys::{
         self,
@@ -76,6 +80,7 @@ pub(super) struct Tracer {
     operands: BTreeMap<u32, &'static [Operand]>,
     /// Reading one of these succeeds, and finds nothing.
     masks: Vec<PathBuf>,
+    private_home: PrivateHome,
     /// The call that each thread is in.
     entered: BTreeMap<i32, (&'static [Operand], [u64; 6])>,
 }
@@ -89,6 +94,7 @@ impl Tracer {
         Self {
             operands: numbered.collect(),
             masks: masks.map(|mask| mask.target.clone()).collect(),
+            private_home: PrivateHome::new(plan, &Host::observe()),
             entered: BTreeMap::new(),
         }
     }
@@ -151,47 +157,65 @@ impl Tracer {
                 let errno = i32::try_from(result.min(0).unsigned_abs()).unwrap_or_default();
                 let (operands, arguments) =
                     self.entered.remove(&pid.as_raw_pid()).unwrap_or_default();
-                let may_be_masked = |operand: &Operand| {
-                    errno == 0 && matches!(operand.2, Use::Open) && !self.masks.is_empty()
-                };
-                let telling = operands
-                    .iter()
-                    .filter(|operand| REFUSALS.contains(&errno) || may_be_masked(operand));
-                let attempts =
-                    telling.filter_map(|&operand| attempt(pid, operand, arguments, errno));
-                failures.extend(attempts.filter(|attempt| {
-                    errno != 0 || self.masks.contains(&paths::normalise(&attempt.path))
-                }));
+                failures.extend(
+                    operands
+                        .iter()
+                        .filter_map(|&operand| self.telling(pid, operand, arguments, errno)),
+                );
             }
             None => {}
         }
         Request::Continue(0)
     }
+
+    /// What a finished call tried with one operand, if the sandbox may have changed the result.
+    fn telling(
+        &self,
+        pid: Pid,
+        operand: Operand,
+        arguments: [u64; 6],
+        errno: i32,
+    ) -> Option<Attempt> {
+        let read = || attempt(pid, operand, arguments, errno);
+        if errno != 0 {
+            return REFUSALS.contains(&errno).then(read)?;
+        }
+        let may_be_masked = matches!(operand.2, Use::Open) && !self.masks.is_empty();
+        let writes = !matches!(intent(operand, arguments), Intent::Read | Intent::Execute);
+        (may_be_masked || writes).then(read)?.filter(|attempt| {
+            let path = paths::normalise(&attempt.path);
+            may_be_masked && self.masks.contains(&path)
+                || writes && self.private_home.place_of(&path).is_some()
+        })
+    }
+}
+
+fn int(argument: u64) -> i32 {
+    i32::from_le_bytes(*argument.to_le_bytes().first_chunk().unwrap_or(&[0; 4]))
+}
+
+fn intent((_, path, usage): Operand, arguments: [u64; 6]) -> Intent {
+    const WRITING: i32 = libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT;
+    match usage {
+        Use::For(intent) => intent,
+        Use::Open if int(arguments[path + 1]) & WRITING == 0 => Intent::Read,
+        Use::Open => Intent::Write,
+    }
 }
 
 fn attempt(
     pid: Pid,
-    (directory, path, usage): Operand,
+    operand @ (directory, path, _): Operand,
     arguments: [u64; 6],
     errno: i32,
 ) -> Option<Attempt> {
-    let int = |index: usize| {
-        i32::from_le_bytes(*arguments[index].to_le_bytes().first_chunk().unwrap_or(&[0; 4]))
-    };
     let written = PathBuf::from(OsString::from_vec(
         read_path(pid, arguments[path]).filter(|path| !path.is_empty())?,
     ));
-    let base = match directory.map(int) {
+    let base = match directory.map(|index| int(arguments[index])) {
         _ if written.is_absolute() => PathBuf::new(),
         None | Some(libc::AT_FDCWD) => fs::read_link(format!("/proc/{pid}/cwd")).ok()?,
         Some(fd) => fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?,
     };
-    let intent = match usage {
-        Use::For(intent) => intent,
-        Use::Open if int(path + 1) & (libc::O_WRONLY | libc::O_RDWR | libc::O_CREAT) == 0 => {
-            Intent::Read
-        }
-        Use::Open => Intent::Write,
-    };
-    Some(Attempt { path: base.join(written), intent, errno })
+    Some(Attempt { path: base.join(written), intent: intent(operand, arguments), errno })
 }
