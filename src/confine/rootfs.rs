@@ -145,6 +145,15 @@ impl<'a> Builder<'a> {
             MountKind::Directory => {
                 self.open_or_create(target, true).map(drop).step(format_args!("create {shown}"))
             }
+            MountKind::Closed { is_directory } => self
+                .in_own_parent(target, |dir, name| {
+                    if *is_directory {
+                        fs::mkdirat(dir, name, Mode::empty())
+                    } else {
+                        fs::mknodat(dir, name, FileType::RegularFile, Mode::empty(), 0)
+                    }
+                })
+                .step(format_args!("create {shown}")),
             MountKind::File { content } => {
                 self.file(target, content).step(format_args!("write {shown}"))
             }

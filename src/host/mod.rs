@@ -16,6 +16,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
+
 use self::accounts::Accounts;
 use crate::plan::Ids;
 
@@ -91,6 +93,16 @@ pub(crate) fn read_untrusted(path: &Path, limit: u64) -> Option<Vec<u8>> {
         .ok()?;
     let mut content = Vec::new();
     file.take(limit).read_to_end(&mut content).ok().map(|_| content)
+}
+
+/// As [`read_untrusted`], for a path that has been checked, and must not have gained a link since.
+pub(crate) fn read_exact(path: &Path, limit: u64) -> Option<(Vec<u8>, fs::Metadata)> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file =
+        fs::File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?);
+    let meta = file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= limit)?;
+    let mut content = Vec::new();
+    file.take(limit).read_to_end(&mut content).ok().map(|_| (content, meta))
 }
 
 /// The running kernel's major and minor version.

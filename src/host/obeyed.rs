@@ -1,14 +1,18 @@
 //! The files in a project that the host obeys without being asked to run them.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::VecDeque,
+    path::{Path, PathBuf},
+};
 
 use super::{
-    Host,
+    Host, dirs,
     git::{
         self,
         config::{Entry, Expanded},
         identity,
     },
+    paths,
 };
 use crate::plan::{Obeyed, Reader};
 
@@ -26,108 +30,154 @@ const SETTINGS: &[&str] = &[
     ".husky", ".pre-commit-config.yaml", "lefthook.yml", ".gitconfig",
 ];
 
-/// In the metadata of a repository, a submodule or a linked worktree.
-pub(crate) const IN_GIT_DIR: [&str; 4] = ["hooks", "config", "config.worktree", "commondir"];
+/// What shells run as they start and end, by the variable that moves it and its usual place in the
+/// home directory. In a project of dotfiles, these are links into the workspace.
+#[rustfmt::skip]
+const SHELL_FILES: &[(Option<&str>, &str, &[&str])] = &[
+    (None, "", &[".profile", ".bashrc", ".bash_profile", ".bash_login", ".bash_logout", ".bash_aliases", ".zshenv"]),
+    (Some("ZDOTDIR"), "", &[".zshenv", ".zshrc", ".zprofile", ".zlogin", ".zlogout"]),
+    (Some("XDG_CONFIG_HOME"), ".config", &["fish/config.fish", "fish/conf.d", "fish/functions"]),
+];
 
-/// Every such path for a directory that the command can write, whether or not it exists.
-pub(crate) fn beneath(dir: &Path, host: &Host) -> Vec<Obeyed> {
-    let settings =
-        SETTINGS.iter().map(|name| Obeyed { path: dir.join(name), reader: Reader::Tools });
-    let dot_git = dir.join(".git");
-    let mut for_git = Vec::new();
-    if let Some(git_dir) =
-        git::follow(&dot_git).or_else(|| git::is_git_dir(dir).then(|| dir.to_owned()))
-    {
-        let common_dir =
-            git::read_pointer(&git_dir.join("commondir"), "").unwrap_or_else(|| git_dir.clone());
-        let callers = identity::callers_config(host, Some(&git_dir));
-        for_git.extend(callers.entries.iter().filter_map(|entry| program(entry, dir, host)));
-        for_git.extend(callers.includes);
-        for metadata in git::with_modules(&super::paths::normalise(&common_dir)) {
-            in_metadata(&metadata, dir, host, &mut for_git);
-        }
-        // As a file, it decides which configuration git reads.
-        for_git.extend(dot_git.is_file().then_some(dot_git));
-    }
-    settings.chain(for_git.into_iter().map(|path| Obeyed { path, reader: Reader::Git })).collect()
+/// In the metadata of a repository, a submodule or a linked worktree.
+pub(crate) const IN_GIT_DIR: [(&str, Reader); 4] = [
+    ("hooks", Reader::Git),
+    ("commondir", Reader::Git),
+    ("config", Reader::GitConfig),
+    ("config.worktree", Reader::GitConfig),
+];
+
+/// Agents keep whole checkouts and histories beside their settings, so the search for links stops
+/// at this depth, and after this many directories and entries of each.
+const LINK_DEPTH: usize = 2;
+const LINK_DIRS: usize = 16;
+const LINK_ENTRIES: usize = 500;
+
+/// What the host obeys, for the directories that a command can write. The paths need not exist.
+pub(crate) struct Survey<'a> {
+    host: &'a Host,
+    pub files: Vec<Obeyed>,
+    /// The metadata of each linked worktree, with the `.git` that it names.
+    pub worktrees: Vec<(PathBuf, PathBuf)>,
 }
 
-fn in_metadata(git_dir: &Path, checkout: &Path, host: &Host, found: &mut Vec<PathBuf>) {
-    found.extend(IN_GIT_DIR.map(|name| git_dir.join(name)));
-    let mut config = Expanded::default();
-    // A condition that fails today may hold on another branch.
-    for name in ["config", "config.worktree"] {
-        config.add(&git_dir.join(name), &host.real_home, &|_, _| true);
+impl<'a> Survey<'a> {
+    pub(crate) fn of(dirs: &[PathBuf], host: &'a Host) -> Self {
+        let mut survey = Self { host, files: Vec::new(), worktrees: Vec::new() };
+        if dirs.is_empty() {
+            return survey;
+        }
+        for (variable, usual, names) in SHELL_FILES {
+            let dir =
+                variable.and_then(dirs::from_env).unwrap_or_else(|| host.real_home.join(usual));
+            survey.add(names.iter().map(|name| dir.join(name)), Reader::Tools);
+        }
+        let callers = survey.add_config(identity::callers_files(host));
+        for dir in dirs {
+            survey.add(SETTINGS.iter().map(|name| dir.join(name)), Reader::Tools);
+            survey.add_programs(&callers, checkout_for(dir));
+            survey.add_repository(dir, &callers);
+        }
+        survey.files.sort();
+        survey.files.dedup();
+        survey
     }
-    let own_checkout = config
-        .entries
-        .iter()
-        .find(|entry| entry.is("core", "worktree"))
-        .map(|entry| git_dir.join(&entry.value));
-    found.extend(
-        own_checkout
-            .iter()
-            .map(|checkout| checkout.join(".git"))
-            .filter(|pointer| pointer.is_file()),
-    );
-    let programs: Vec<_> = config
-        .entries
-        .iter()
-        .filter_map(|entry| program(entry, own_checkout.as_deref().unwrap_or(checkout), host))
-        .collect();
-    for dir in programs.iter().chain([&git_dir.join("hooks")]) {
-        // A hook is often a link to a script in the project.
-        found.extend(
-            git::hooks(dir)
-                .filter(|hook| hook.file_type().is_ok_and(|kind| kind.is_symlink()))
-                .map(|hook| hook.path()),
-        );
-    }
-    found.extend(programs.into_iter().chain(config.includes));
 
-    for worktree in git::entries(&git_dir.join("worktrees")).map(|entry| entry.path()) {
-        let in_workspace = git::checkout_of(&worktree)
-            .zip(host.cwd.as_ref())
-            .is_some_and(|(top, cwd)| top.starts_with(cwd) || cwd.starts_with(top));
-        if in_workspace {
-            found
-                .extend(["commondir", "config.worktree", "gitdir"].map(|name| worktree.join(name)));
-            for module in &git::with_modules(&worktree)[1..] {
-                found.extend(IN_GIT_DIR.map(|name| module.join(name)));
+    fn add(&mut self, paths: impl IntoIterator<Item = PathBuf>, reader: Reader) {
+        self.files.extend(paths.into_iter().map(|path| Obeyed { path, reader }));
+    }
+
+    /// Adds configuration files and what they include, and returns their entries.
+    fn add_config(&mut self, files: Vec<PathBuf>) -> Vec<Entry> {
+        let mut config = Expanded::default();
+        // A condition that fails here may hold on another branch, or in another repository.
+        files.iter().for_each(|file| config.add(file, &self.host.real_home, &|_, _| true));
+        self.add(files.into_iter().chain(config.includes), Reader::GitConfig);
+        config.entries
+    }
+
+    fn add_programs(&mut self, config: &[Entry], checkout: &Path) {
+        let host = self.host;
+        self.add(config.iter().filter_map(|entry| program(entry, checkout, host)), Reader::Git);
+    }
+
+    /// As a file, a `.git` decides which configuration git reads.
+    fn add_pointer(&mut self, dot_git: PathBuf) {
+        self.add(dot_git.is_file().then_some(dot_git), Reader::Git);
+    }
+
+    fn add_repository(&mut self, dir: &Path, callers: &[Entry]) {
+        let dot_git = dir.join(".git");
+        let Some(git_dir) =
+            git::follow(&dot_git).or_else(|| git::is_git_dir(dir).then(|| dir.to_owned()))
+        else {
+            return;
+        };
+        let common_dir = git::read_pointer(&git_dir.join("commondir"), "").unwrap_or(git_dir);
+        for metadata in git::with_modules(&paths::normalise(&common_dir)) {
+            self.add_metadata(&metadata, checkout_for(dir), callers);
+        }
+        self.add_pointer(dot_git);
+    }
+
+    fn add_git_dir(&mut self, git_dir: &Path) {
+        self.files
+            .extend(IN_GIT_DIR.map(|(name, reader)| Obeyed { path: git_dir.join(name), reader }));
+    }
+
+    fn add_metadata(&mut self, git_dir: &Path, checkout: &Path, callers: &[Entry]) {
+        self.add_git_dir(git_dir);
+        let config = self.add_config(vec![git_dir.join("config"), git_dir.join("config.worktree")]);
+        match config.iter().find(|entry| entry.is("core", "worktree")) {
+            Some(entry) => {
+                let own_checkout = git_dir.join(&entry.value);
+                self.add_pointer(own_checkout.join(".git"));
+                self.add_programs(&config, &own_checkout);
             }
-        } else {
-            // Its checkout is out of sight, so `git worktree prune` would delete all this.
-            found.push(worktree);
+            None => self.add_programs(&config, checkout),
+        }
+
+        for worktree in git::entries(&git_dir.join("worktrees")).map(|entry| entry.path()) {
+            self.add(["commondir", "gitdir"].map(|name| worktree.join(name)), Reader::Git);
+            let own_config = self.add_config(vec![worktree.join("config.worktree")]);
+            git::with_modules(&worktree)[1..].iter().for_each(|module| self.add_git_dir(module));
+            let Some(top) = git::checkout_of(&worktree) else { continue };
+            self.add_pointer(top.join(".git"));
+            for config in [callers, &config, &own_config] {
+                self.add_programs(config, &top);
+            }
+            self.worktrees.push((worktree, top.join(".git")));
         }
     }
+}
+
+/// Where relative paths start. A run in a subdirectory is granted the `.git` above it by itself.
+fn checkout_for(dir: &Path) -> &Path {
+    dir.parent().filter(|_| dir.ends_with(".git")).unwrap_or(dir)
+}
+
+/// The links near the top of an obeyed directory. A hook or a setting is often a link to a file
+/// elsewhere in the project.
+pub(crate) fn links_in(dir: &Path) -> Vec<PathBuf> {
+    let mut links = Vec::new();
+    let mut pending = VecDeque::from([(dir.to_owned(), 1)]);
+    for _ in 0..LINK_DIRS {
+        let Some((dir, depth)) = pending.pop_front() else { break };
+        for entry in git::entries(&dir).take(LINK_ENTRIES) {
+            let Ok(kind) = entry.file_type() else { continue };
+            if kind.is_symlink() {
+                links.push(entry.path());
+            }
+            if depth < LINK_DEPTH && (kind.is_dir() || kind.is_symlink()) {
+                pending.push_back((entry.path(), depth + 1));
+            }
+        }
+    }
+    links
 }
 
 /// The hooks or program that `entry` names by path, if it does.
 fn program(entry: &Entry, checkout: &Path, host: &Host) -> Option<PathBuf> {
     (entry.is("core", "hookspath") || entry.is("core", "fsmonitor") && entry.value.contains('/'))
         .then(|| entry.path(&host.real_home, checkout))
-}
-
-/// Settings that `git init`, `clone` and `config user.…` write, none of which runs a program.
-#[rustfmt::skip]
-const INERT_SETTINGS: &[(&str, &[&str])] = &[
-    ("core", &["repositoryformatversion", "filemode", "bare", "logallrefupdates", "ignorecase", "symlinks",
-               "precomposeunicode", "autocrlf", "eol", "worktree", "sparsecheckout", "sparsecheckoutcone"]),
-    ("extensions", &["objectformat", "refstorage", "worktreeconfig", "relativeworktrees"]),
-    ("user", &["name", "email"]),
-    ("remote", &["url", "fetch", "tagopt", "mirror"]),
-    ("branch", &["remote", "merge", "rebase"]),
-    ("submodule", &["url", "active"]),
-    ("init", &["defaultbranch"]),
-    ("commit", &["gpgsign"]),
-];
-
-/// Whether git can read this configuration file without running anything that it chose.
-pub(crate) fn is_inert_config(file: &Path) -> bool {
-    let is_inert = |entry: &Entry| {
-        INERT_SETTINGS
-            .iter()
-            .any(|(section, keys)| entry.section == *section && keys.contains(&entry.key.as_str()))
-    };
-    git::config::read(file).is_some_and(|entries| entries.iter().all(is_inert))
 }

@@ -7,7 +7,7 @@ use std::{
 
 use toml::{Table, Value};
 
-use super::{Host, dirs, paths, read_untrusted};
+use super::{Host, dirs, paths};
 
 /// A place that a variable can move: the variable, and the default beneath the home directory.
 type Base = (&'static str, &'static str);
@@ -154,19 +154,25 @@ pub(crate) fn needed_by(dir: &Path, host: &Host) -> Vec<PathBuf> {
 }
 
 /// Configuration that an offline build depends on, each as a path and a copy without its secrets.
-pub(crate) fn cleaned_settings(host: &Host) -> impl Iterator<Item = (PathBuf, String)> {
+pub(crate) fn cleaned_settings(
+    host: &Host,
+    read: impl Fn(&Path) -> Option<Vec<u8>>,
+) -> Vec<(PathBuf, String)> {
     let cargo =
         ["source", "registries", "registry", "build", "target", "profile", "patch", "alias", "net"];
     let files = [
         (locate(host, CARGO).join("config.toml"), cargo.to_vec()),
         (host.real_home.join(".config/mise/config.toml"), vec!["tools"]),
     ];
-    files.into_iter().filter_map(|(path, wanted)| {
-        let mut table: Table = toml::from_slice(&read_untrusted(&path, 1 << 20)?).ok()?;
-        table.retain(|key, _| wanted.contains(&key));
-        clean(&mut table);
-        Some((path, table.to_string()))
-    })
+    files
+        .into_iter()
+        .filter_map(|(path, wanted)| {
+            let mut table: Table = toml::from_slice(&read(&path)?).ok()?;
+            table.retain(|key, _| wanted.contains(&key));
+            clean(&mut table);
+            Some((path, table.to_string()))
+        })
+        .collect()
 }
 
 fn clean(table: &mut Table) {

@@ -1,6 +1,9 @@
 //! The operations that build a root file system.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use serde::Serialize;
 
@@ -31,6 +34,10 @@ pub(crate) enum MountKind {
     /// A new set of pseudo-terminals.
     Devpts,
     Directory,
+    /// An empty file or directory that cannot be opened. Git does not take it for deleted.
+    Closed {
+        is_directory: bool,
+    },
     File {
         content: String,
     },
@@ -142,21 +149,33 @@ impl Bind {
 pub(crate) struct Audit {
     /// The host directories that the command can write.
     pub roots: Vec<PathBuf>,
+    /// Host paths that are guarded, read-only or hidden. What changes there is the host's doing.
+    pub sealed: BTreeSet<PathBuf>,
     pub absent: Vec<Obeyed>,
     /// Host paths that are guarded, or that a grant names. Changes to them are no surprise.
     pub settled: BTreeSet<PathBuf>,
 }
 
-#[derive(Debug)]
+impl Audit {
+    /// Whether the command can write `path`, which is free of links.
+    pub(crate) fn is_writable(&self, path: &Path) -> bool {
+        let is_root = |dir: &Path| self.roots.iter().any(|root| root == dir);
+        path.ancestors().find(|dir| is_root(dir) || self.sealed.contains(*dir)).is_some_and(is_root)
+    }
+}
+
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Obeyed {
     pub path: PathBuf,
     pub reader: Reader,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Reader {
-    /// Which runs what the file says without asking.
+    /// Which runs it, or follows it, without asking.
     Git,
+    /// Git, as configuration, which may or may not name a program.
+    GitConfig,
     /// Agents, editors and shells.
     Tools,
 }

@@ -273,7 +273,12 @@ impl<'a> Explainer<'a> {
                 Some(denial(path, "secret"))
             }
             Some((_, MountKind::Mask)) => Some(denial(path, "filesystem.hide")),
-            _ if attempt.errno == libc::EACCES => None,
+            provider
+                if attempt.errno == libc::EACCES
+                    && !matches!(provider, Some((_, MountKind::Closed { .. }))) =>
+            {
+                None
+            }
             _ => {
                 let (option, access, rule) = if writes {
                     ("--rw", Access::ReadWrite, "filesystem.write")

@@ -2,26 +2,34 @@
 //!
 //! What existed at the start is read-only. What did not cannot be, short of making a placeholder on
 //! the host. So it is named in a warning, and if git would run something for it, set aside.
+//!
+//! Nothing tells the command's changes from the user's, except that the command cannot write beneath
+//! a guard. So nothing is ever deleted, and a configuration keeps its harmless settings.
 
 use std::{
     collections::{BTreeSet, VecDeque},
-    fs, io,
-    os::unix::fs::{MetadataExt, PermissionsExt},
+    fs::{self, File},
+    io::{self, Write},
+    os::unix::fs::{MetadataExt, PermissionsExt, fchown},
     path::{Path, PathBuf},
     time::Duration,
 };
 
 use rustix::{
-    fs::{RenameFlags, renameat_with},
+    fs::{Mode, OFlags, RenameFlags, openat, renameat_with},
     io::Errno,
     time::{ClockId, clock_gettime},
 };
 
 use crate::{
     error::describe,
-    host::{git, obeyed, paths},
+    host::{
+        git::{self, Repository, config, inert},
+        obeyed, paths, read_exact,
+    },
     plan::{Audit, Obeyed, Reader},
     sys::fs::open_exact,
+    text::shell_word,
 };
 
 const SUFFIX: &str = "agentbox-set-aside";
@@ -48,43 +56,46 @@ impl<'a> Auditor<'a> {
 
     /// Checks the few paths that git is known to look at. Cheap enough to repeat during the run.
     pub(super) fn patrol(&mut self) {
-        for Obeyed { path, .. } in self
-            .audit
-            .absent
-            .iter()
-            .filter(|obeyed| obeyed.reader == Reader::Git && obeyed.path.exists())
-        {
+        self.check_absent(|reader| reader != Reader::Tools);
+    }
+
+    fn check_absent(&mut self, is_wanted: impl Fn(Reader) -> bool) {
+        for Obeyed { path, reader } in &self.audit.absent {
+            if !is_wanted(*reader) || !path.exists() {
+                continue;
+            }
             let Ok(found) = paths::resolve(path) else { continue };
-            let is_inert = if found.path.is_dir() {
-                git::hooks(path).next().is_none()
-            } else {
-                !path.ends_with("commondir") && obeyed::is_inert_config(path)
+            let culprit = found
+                .links
+                .iter()
+                .find(|link| self.has_changed(link) && self.audit.is_writable(link))
+                .unwrap_or(&found.path);
+            let is_active = match reader {
+                Reader::Tools => false,
+                Reader::Git => !found.path.is_dir() || git::hooks(path).next().is_some(),
+                Reader::GitConfig => !inert::is_inert_file(path),
             };
-            if is_inert {
-                self.name(path);
+            if is_active {
+                self.set_aside(culprit, *reader);
             } else {
-                self.set_aside(
-                    found.links.iter().find(|link| self.has_changed(link)).unwrap_or(&found.path),
-                );
+                self.name(culprit);
             }
         }
     }
 
     pub(super) fn finish(mut self, run_time: Duration) -> Vec<String> {
-        self.patrol();
-        for obeyed in self
-            .audit
-            .absent
-            .iter()
-            .filter(|obeyed| obeyed.reader == Reader::Tools && obeyed.path.exists())
-        {
-            self.name(&obeyed.path);
-        }
+        self.check_absent(|_| true);
         let budget =
             DIRECTORIES_SEARCHED + run_time.as_micros() / RUN_TIME_PER_DIRECTORY.as_micros();
+        let mut indexes = BTreeSet::new();
         for root in &self.audit.roots {
             let mut checkouts = search(root, budget);
-            checkouts.extend(self.new_submodules(root));
+            if let Some(Ok(repository)) =
+                root.ancestors().find_map(|dir| Repository::at(dir).transpose())
+                && indexes.insert(repository.git_dir.clone())
+            {
+                checkouts.extend(self.check_index(&repository));
+            }
             checkouts.iter().for_each(|checkout| self.check_checkout(checkout));
             if git::is_git_dir(root) {
                 self.check_metadata(root, false);
@@ -93,17 +104,40 @@ impl<'a> Auditor<'a> {
         self.warnings.into_iter().collect()
     }
 
-    /// `git status` enters these by itself, so they are checked however deep they lie.
-    fn new_submodules(&self, root: &Path) -> Vec<PathBuf> {
-        let mut found = Vec::new();
-        if let Ok(Some(repository)) = git::Repository::at(root)
-            && self.has_changed(&repository.git_dir.join("index"))
-        {
-            git::index::for_each(&repository.git_dir, &repository.common_dir, |path, mode| {
-                found.extend((mode == git::index::GITLINK).then(|| root.join(path)));
-            });
+    /// Warns of files that git has failed to update, and returns the submodules. `git status` enters
+    /// those by itself, so they are checked however deep they lie.
+    fn check_index(
+        &mut self,
+        Repository { top, git_dir, common_dir }: &Repository,
+    ) -> Vec<PathBuf> {
+        let mut submodules = Vec::new();
+        if !self.audit.is_writable(git_dir) || !self.has_changed(&git_dir.join("index")) {
+            return submodules;
         }
-        found
+        let mut stale = Vec::new();
+        git::index::for_each(git_dir, common_dir, |entry| {
+            if entry.is_submodule {
+                submodules.push(top.join(entry.path));
+            } else if entry.stamp.is_none() && !entry.is_deferred {
+                // Git stamps an entry once it has written the file, and goes on if it cannot.
+                stale.extend(
+                    Some(top.join(entry.path)).filter(|path| !self.audit.is_writable(path)),
+                );
+            }
+        });
+        if let Some(first) = stale.first() {
+            let others = match stale.len() - 1 {
+                0 => String::new(),
+                count => format!(" and {count} more"),
+            };
+            // A reset that only unstages leaves the same trace, and then the file is right as it is.
+            self.warnings.insert(format!(
+                "git cannot update {}{others} from inside, and the index now differs; if a checkout left it stale, review `git diff -R` and run `git restore {}` outside",
+                first.display(),
+                shell_word(first)
+            ));
+        }
+        submodules
     }
 
     fn check_checkout(&mut self, checkout: &Path) {
@@ -124,18 +158,19 @@ impl<'a> Auditor<'a> {
             for dir in
                 worktrees.iter().filter(|dir| !self.audit.settled.contains(*dir)).chain([&module])
             {
-                for path in obeyed::IN_GIT_DIR.map(|name| dir.join(name)) {
+                for (name, reader) in obeyed::IN_GIT_DIR {
+                    let path = dir.join(name);
                     if path.exists()
                         && !paths::real(&path).is_ok_and(|real| self.audit.settled.contains(&real))
                     {
-                        self.check_file(&path, is_suspect);
+                        self.check_file(&path, reader, is_suspect);
                     }
                 }
             }
         }
     }
 
-    fn check_file(&mut self, path: &Path, is_suspect: bool) {
+    fn check_file(&mut self, path: &Path, reader: Reader, is_suspect: bool) {
         let active: Vec<_> = if path.ends_with("hooks") {
             let is_new_link = path.is_symlink() && self.has_changed(path);
             if is_new_link {
@@ -149,7 +184,7 @@ impl<'a> Auditor<'a> {
             let is_usual = dir.parent().is_some_and(|parent| parent.ends_with("worktrees"))
                 && git::read_pointer(path, "") == Some(dir.join("../.."));
             (!is_usual).then(|| path.into()).into_iter().collect()
-        } else if obeyed::is_inert_config(path) {
+        } else if inert::is_inert_file(path) {
             if self.has_changed(path) {
                 self.name(path);
             }
@@ -159,8 +194,8 @@ impl<'a> Auditor<'a> {
         };
         for path in active {
             if self.has_changed(&path) {
-                self.set_aside(&path);
-            } else if is_suspect && self.is_writable(&path) {
+                self.set_aside(&path, reader);
+            } else if is_suspect && self.audit.is_writable(&path) {
                 self.warnings.insert(format!("git obeys {}, in a repository that changed during the run; check that it is yours", path.display()));
             }
         }
@@ -170,12 +205,8 @@ impl<'a> Auditor<'a> {
         fs::symlink_metadata(path).is_ok_and(|meta| (meta.ctime(), meta.ctime_nsec()) >= self.began)
     }
 
-    fn is_writable(&self, path: &Path) -> bool {
-        self.audit.roots.iter().any(|root| path.starts_with(root))
-    }
-
     fn name(&mut self, path: &Path) {
-        if self.is_writable(path) {
+        if self.audit.is_writable(path) {
             self.warnings.insert(format!(
                 "{} appeared or changed during the run; review it, since the host's tools obey it",
                 path.display()
@@ -183,17 +214,47 @@ impl<'a> Auditor<'a> {
         }
     }
 
-    fn set_aside(&mut self, path: &Path) {
+    fn set_aside(&mut self, path: &Path, reader: Reader) {
         // A link that the command made must not lead us to rename anything beyond its reach.
-        let real_dir =
-            path.parent().and_then(|dir| paths::real(dir).ok()).filter(|dir| self.is_writable(dir));
-        let (Some(dir), Some(name)) = (real_dir, path.file_name()) else { return };
+        let real_dir = path.parent().and_then(|dir| paths::real(dir).ok());
+        let (Some(dir), Some(name)) = (real_dir, path.file_name().map(Path::new)) else { return };
+        if !self.audit.is_writable(&dir) || !self.audit.is_writable(&dir.join(name)) {
+            return;
+        }
         let shown = path.display();
-        self.warnings.insert(match rename_aside(&dir, name.as_ref()) {
-            Ok(new) => format!("{shown} appeared or changed during the run and git would obey it, so it is now {}", new.display()),
+        self.warnings.insert(match rename_aside(&dir, name) {
+            Ok(new) => {
+                let rest = match (reader == Reader::GitConfig).then(|| keep_inert(&dir, &new, name)) {
+                    Some(Ok(true)) => ", and only its harmless settings remain in force".to_owned(),
+                    Some(Err(error)) => format!(", and its harmless settings cannot be written back ({})", describe(&error)),
+                    Some(Ok(false)) | None => String::new(),
+                };
+                format!("{shown} appeared or changed during the run and git would obey it, so it is now {}{rest}; rename it back if it is yours", new.display())
+            }
             Err(error) => format!("{shown} appeared during the run and cannot be set aside ({}); remove it before you use git there", describe(&error)),
         });
     }
+}
+
+/// Writes the inert entries of the configuration `from` to `to`, so that the repository keeps its
+/// format, remotes and branches. Returns whether there were any.
+fn keep_inert(dir: &Path, from: &Path, to: &Path) -> io::Result<bool> {
+    // Through a link, this would copy another file's settings into the command's reach.
+    let Some((content, original)) = read_exact(&dir.join(from), config::MAX_FILE_BYTES) else {
+        return Ok(false);
+    };
+    let mut entries = config::from_bytes(&content).unwrap_or_default();
+    entries.retain(inert::is_inert);
+    if entries.is_empty() {
+        return Ok(false);
+    }
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    let mode = Mode::from(original.mode() & 0o666);
+    let mut file = File::from(openat(open_exact(dir)?, to, flags, mode)?);
+    if rustix::process::geteuid().is_root() {
+        fchown(&file, Some(original.uid()), Some(original.gid()))?;
+    }
+    file.write_all(config::write(&entries).as_bytes()).map(|()| true)
 }
 
 fn rename_aside(dir: &Path, name: &Path) -> io::Result<PathBuf> {

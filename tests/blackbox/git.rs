@@ -16,6 +16,15 @@ pub fn tests() -> Vec<Test> {
         test!(linked_worktree_gets_its_metadata_only),
         test!(submodule_checkout_gets_its_metadata_only),
         test!(subdirectory_commits_without_deleting_its_siblings),
+        test!(subdirectory_sees_no_untracked_neighbours),
+        test!(forged_index_grants_nothing),
+        test!(large_or_changed_neighbours_are_closed_and_not_deleted),
+        test!(worktrees_out_of_sight_survive_gc_and_prune),
+        test!(copied_settings_follow_no_link_of_the_workspace),
+        test!(callers_hooks_are_shared_read_only),
+        test!(hooks_that_the_workspace_names_are_only_warned_of),
+        test!(checkout_that_leaves_a_guarded_file_stale_is_reported),
+        test!(branch_and_submodule_commands_name_the_guard),
         test!(forged_pointer_grants_nothing),
         test!(linked_git_directory_grants_nothing),
         test!(refused_change_of_config_names_the_guard),
@@ -129,7 +138,7 @@ fn linked_worktree_gets_its_metadata_only(world: &World) {
         inside().command(&["cat", &file]).fails_with("No such file");
         inside().options(&["--ro", &file]).command(&["cat", &file]).succeeds();
     }
-    let metadata = ["config", "hooks/new", "worktrees/linked/commondir", "worktrees/other/HEAD"];
+    let metadata = ["config", "hooks/new", "worktrees/linked/commondir", "worktrees/other/gitdir"];
     for file in metadata.map(|file| format!("{main}/.git/{file}")) {
         inside().sh(&format!("echo >> {file}")).fails_with("Read-only");
     }
@@ -160,6 +169,154 @@ fn subdirectory_commits_without_deleting_its_siblings(world: &World) {
     inside().sh("cat ../.env").fails_with("No such file");
     for file in ["README", ".git/config", ".git/hooks/new"] {
         inside().sh(&format!("echo >> ../{file}")).fails_with("Read-only");
+    }
+}
+
+fn subdirectory_sees_no_untracked_neighbours(world: &World) {
+    let library = world.repository(&world.outside("library"));
+    world.write("api/deep/server.c", "code\n");
+    world.write(".gitignore", ".env\n");
+    world.symlink("link", "api/deep");
+    let top = world.repository(".");
+    world.on_host(&format!(
+        "git -c protocol.file.allow=always submodule -q add {library} vendor; git commit -qm Vendor"
+    ));
+    let inside = || world.dev().cwd("src");
+    for secret in ["api/.env", "api/deep/.env"] {
+        world.write(secret, CANARY);
+        let read = || inside().sh(&format!("cat ../{secret}"));
+        read().fails_with("No such file");
+        assert_eq!(read().options(&["--ro", &top]).works(), CANARY);
+    }
+    let output = inside().sh("git status --short; cat ../link/server.c").run().exited(0);
+    assert_eq!([output.stdout, output.stderr], ["code\n", ""]);
+}
+
+fn forged_index_grants_nothing(world: &World) {
+    world.repository(".");
+    let inside = || world.dev().cwd("src");
+    for secret in [".env", "private/key"] {
+        world.write(secret, CANARY);
+        let entry = format!("100644,$(git rev-parse :README),{secret}");
+        inside().sh(&format!("cd ..; git update-index --add --cacheinfo {entry}")).succeeds();
+        let read = || inside().sh(&format!("cat ../{secret}"));
+        read().fails_with("Permission denied");
+        world.on_host(&format!("git add {secret}"));
+        assert_eq!(read().works(), CANARY);
+    }
+}
+
+fn large_or_changed_neighbours_are_closed_and_not_deleted(world: &World) {
+    world.on_host("mkdir large changed; touch changed/a; cd large; touch $(seq 200)");
+    world.repository(".");
+    let top = &world.workspace;
+    world.write("changed/a", "draft\n");
+    commit_in(world, "src");
+    assert_eq!(world.on_host("git show --name-only --format="), "src/new\n");
+
+    for file in ["large/1", "changed/a"] {
+        let read = || world.dev().cwd("src").sh(&format!("cat ../{file}"));
+        read().fails_with("Permission denied");
+        read().report().warned_of(&format!("--ro {top}"));
+        read().options(&["--ro", top]).works();
+        let report = read().options(&["--explain"]).report();
+        read().fixed_by(report.denial("file", &world.path(file))).works();
+    }
+}
+
+fn worktrees_out_of_sight_survive_gc_and_prune(world: &World) {
+    world.repository(".");
+    let far = world.outside("far");
+    world.on_host(&format!("git worktree add -q ../near; git worktree add -q {far}"));
+    let metadata = || world.on_host("find .git/worktrees | sort");
+    let before = metadata();
+    for directory in [".", "src", "../near"] {
+        let output = world.dev().cwd(directory).sh("git gc -q; git worktree prune").run().exited(0);
+        assert_eq!(output.stderr, "");
+        assert_eq!(metadata(), before);
+    }
+    world.dev().sh("mv .git/worktrees/far .git/worktrees/moved").fails_with("busy");
+    world.dev().sh("git worktree remove --force ../near").fails_with("validation failed");
+    assert_eq!(metadata(), before);
+
+    world.on_host(&format!("rm -r {far}; git worktree prune"));
+    assert_ne!(metadata(), before);
+}
+
+fn copied_settings_follow_no_link_of_the_workspace(world: &World) {
+    let content = format!("[alias]\nword = \"{CANARY}\"\n");
+    let private = world.write(&world.outside("private"), &content);
+    for (name, copy) in [("ignore", ".config/git/ignore"), ("cargo.toml", ".cargo/config.toml")] {
+        world.symlink(&world.in_home(copy), &world.write(name, &content));
+        let read = || world.dev().sh(&format!("cat ~/{copy}"));
+        assert!(read().works().contains(CANARY));
+        world.dev().sh(&format!("ln -sf {private} {name}")).works();
+        read().fails_with("No such file");
+        // A later run, in another project, knows nothing of this workspace.
+        read().cwd(world.mkdir("../other")).fails_with("No such file");
+    }
+}
+
+const REWORD: &str = r#"echo Reworded > "$1""#;
+const COMMIT: &str = "git commit -q --allow-empty -m Plain; git log -1 --format=%s";
+
+fn callers_hooks_are_shared_read_only(world: &World) {
+    world.repository(".");
+    let hook = world.script(&world.in_home(".githooks/commit-msg"), REWORD);
+    world.dev().command(&["cat", &hook]).fails_with("No such file");
+    world.on_host("git config --global core.hooksPath '~/.githooks'");
+    assert_eq!(world.dev().sh(COMMIT).works(), "Reworded\n");
+    world.dev().sh(&format!("echo >> {hook}")).fails_with("Read-only");
+}
+
+fn hooks_that_the_workspace_names_are_only_warned_of(world: &World) {
+    world.repository(".");
+    let hooks = world.outside("hooks");
+    world.script(&format!("{hooks}/commit-msg"), REWORD);
+    let by_repository = format!("git config core.hooksPath {hooks}");
+    let by_dotfiles = format!(
+        "git config --unset core.hooksPath; git config -f gitconfig core.hooksPath {hooks}
+         git config --global include.path $PWD/gitconfig"
+    );
+    for choice in [by_repository, by_dotfiles] {
+        world.on_host(&choice);
+        let report = world.dev().sh(COMMIT).report().ended("exited", 0);
+        assert_eq!(report.stdout(), "Plain\n");
+        report.warned_of(&format!("--ro {hooks}"));
+        let output = world.dev().options(&["--ro", &hooks]).sh(COMMIT).run().exited(0);
+        assert_eq!([output.stdout, output.stderr], ["Reworded\n", ""]);
+    }
+}
+
+fn checkout_that_leaves_a_guarded_file_stale_is_reported(world: &World) {
+    let settings = world.write(".vscode/settings.json", "old\n");
+    world.repository(".");
+    world.on_host(&format!(
+        "git switch -qc topic; echo new > {settings}; git commit -qam Second; git switch -q main"
+    ));
+    let switch = |branch: &str| world.dev().command(&["git", "switch", "-q", branch]);
+    switch("topic").report().warned_of(&format!("git restore {settings}"));
+    assert_eq!(world.read(&settings), "old\n");
+    world.on_host(&format!("git restore {settings}"));
+    assert_eq!(world.read(&settings), "new\n");
+
+    assert_eq!(switch("main").options(&["--rw", ".vscode"]).run().exited(0).stderr, "");
+    assert_eq!(world.read(&settings), "old\n");
+}
+
+fn branch_and_submodule_commands_name_the_guard(world: &World) {
+    let library = world.repository(&world.outside("library"));
+    world.repository(".");
+    world.on_host(&format!("git -c protocol.file.allow=always submodule -q add {library} vendor"));
+    for (command, config) in [
+        ("git branch topic; git branch -M topic renamed", ".git/config"),
+        ("git branch topic; git branch -D topic", ".git/config"),
+        ("git submodule update", ".git/modules/vendor/config"),
+    ] {
+        let report = world.dev().sh(command).report();
+        let denial = report.denial("file", &world.path(config));
+        assert_eq!(denial["rule"], "guard");
+        world.dev().fixed_by(denial).sh(command).works();
     }
 }
 

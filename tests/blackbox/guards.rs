@@ -1,6 +1,7 @@
 //! A writable workspace neither makes the host run code nor widens the next run's policy.
 
 use std::io::Write;
+use std::os::unix::fs::MetadataExt;
 
 use crate::harness::Caller::{Root, User};
 use crate::harness::{CANARY, PATH, Report, Run, Test, World, test};
@@ -15,6 +16,13 @@ pub fn tests() -> Vec<Test> {
         test!(what_git_config_points_at_is_read_only),
         test!(guarded_link_holds_under_both_names),
         test!(guarded_link_to_elsewhere_grants_nothing),
+        test!(links_in_guarded_directories_are_followed),
+        test!(callers_dotfiles_are_read_only_in_their_project),
+        test!(worktrees_in_the_workspace_keep_their_pointers),
+        test!(what_the_host_adds_beneath_a_guard_is_left_alone),
+        test!(nested_config_with_harmless_settings_is_left_alone),
+        test!(config_that_is_set_aside_keeps_its_harmless_settings).in_guests(&[Root]),
+        test!(new_program_is_set_aside_even_if_it_reads_as_config),
         test!(new_settings_are_named),
         test!(new_hooks_are_set_aside).in_guests(&[User]),
         test!(new_common_directory_is_set_aside),
@@ -158,6 +166,7 @@ fn what_git_config_points_at_is_read_only(world: &World) {
     for file in ["ci/gitconfig", "ci/nested", "ci/hooks/pre-commit"] {
         assert_guarded(world, file);
     }
+    assert_unchangeable(world, world.dev().cwd("ci"), &world.path("ci/hooks/pre-commit"));
 }
 
 fn guarded_link_holds_under_both_names(world: &World) {
@@ -187,6 +196,111 @@ fn guarded_link_to_elsewhere_grants_nothing(world: &World) {
     assert_eq!(read().succeeds(), "");
     assert_eq!(read().options(&["--ro", &directory]).succeeds(), CANARY.repeat(2));
     assert_eq!(world.list("."), [".claude", ".envrc", ".idea", ".mcp.json"]);
+}
+
+fn links_in_guarded_directories_are_followed(world: &World) {
+    for (link, target) in [(".claude/settings.json", "cfg"), (".claude/hooks/check", "bin/check")] {
+        world.write(target, "setting\n");
+        world.symlink(link, &format!("{}{target}", "../".repeat(link.matches('/').count())));
+        assert_guarded(world, target);
+    }
+    world.symlink(".claude/local.json", "../later");
+    world.dev().sh("touch later").report().ended("exited", 0).warned_of(&world.path("later"));
+}
+
+fn callers_dotfiles_are_read_only_in_their_project(world: &World) {
+    world.write("git/config", "[includeIf \"gitdir:~/work/\"]\npath = ~/project/git/work\n");
+    let files = ["git/config", "git/work", "bashrc", "zsh/rc", "fish/config.fish"];
+    files[1..].iter().for_each(|file| drop(world.write(file, "")));
+    world.dev().sh(&format!("echo | tee -a {}", files.join(" "))).works();
+
+    for (link, target) in [
+        (".gitconfig", "git/config"),
+        (".bashrc", "bashrc"),
+        (".zshrc", "zsh/rc"),
+        (".config/fish", "fish"),
+    ] {
+        world.symlink(&world.in_home(link), &world.path(target));
+    }
+    files.iter().for_each(|file| assert_guarded(world, file));
+}
+
+fn worktrees_in_the_workspace_keep_their_pointers(world: &World) {
+    world.repository(".");
+    world.on_host("git worktree add -q trees/topic");
+    assert_guarded(world, "trees/topic/.git");
+    world.dev().sh("mv trees/topic trees/moved").fails_with("busy");
+    world.dev().sh("cd trees/topic; echo more >> README; git commit -qam Second").works();
+}
+
+/// Runs `script` on the host while `run` waits, and returns what agentbox has to say.
+fn meanwhile_on_host(world: &World, run: Run<'_>, script: &str) -> String {
+    let running = run.spawn_until_ready("echo ready; cat > /dev/null");
+    world.on_host(script);
+    running.release().exited(0).stderr
+}
+
+fn what_the_host_adds_beneath_a_guard_is_left_alone(world: &World) {
+    world.repository(".");
+    world.write(".husky/pre-commit", "true\n");
+    world.mkdir(".claude");
+    world.mkdir("vendor");
+    world.mkdir("private");
+    world.on_host("git config core.hooksPath .husky/_");
+    let install = "mkdir hooks; touch hooks/pre-commit; mv hooks .husky/_
+        for nested in .claude/plugin vendor/library private/notes; do
+            git init -q $nested; git -C $nested config core.pager less
+        done";
+    let run = world.dev().options(&["--ro", "vendor", "--hide", "private"]);
+    assert_eq!(meanwhile_on_host(world, run, install), "");
+    assert!(!world.on_host("find .").contains(SET_ASIDE));
+
+    world.on_host("rm -rf .husky/_ .claude/plugin vendor/library private/notes");
+    meanwhile_on_host(world, world.dev().options(&["--rw", ".husky", "--rw", ".claude"]), install);
+    assert_eq!(world.on_host("find .").matches(&format!("{SET_ASIDE}\n")).count(), 4);
+}
+
+fn nested_config_with_harmless_settings_is_left_alone(world: &World) {
+    world.repository("nested");
+    let edit = "cd nested; git config pull.rebase true; git config push.default current
+        git config remote.origin.promisor true; git config remote.origin.partialCloneFilter blob:none
+        git config submodule.a.update rebase; git sparse-checkout set --sparse-index src";
+    let said = meanwhile_on_host(world, world.dev(), edit);
+    assert!(!world.on_host("find .").contains(SET_ASIDE), "{said}");
+
+    meanwhile_on_host(world, world.dev(), "git -C nested config submodule.a.update '!true'");
+    assert!(world.exists(&format!("nested/.git/config{SET_ASIDE}")));
+}
+
+fn config_that_is_set_aside_keeps_its_harmless_settings(world: &World) {
+    world.repository("nested");
+    world.on_host("git -C nested remote add origin ../upstream; chmod 600 nested/.git/config");
+    let (config, list) = ("nested/.git/config", "git -C nested config --local --list");
+    let (settings, before) = (world.on_host(list), world.metadata(config));
+    let report = world.dev().sh("git -C nested config core.pager planted").report();
+    report.warned_of(SET_ASIDE);
+    assert_eq!(world.on_host(list), settings);
+    let after = world.metadata(config);
+    assert_eq!((after.mode(), after.uid()), (before.mode(), before.uid()));
+    assert!(world.read(&format!("{config}{SET_ASIDE}")).contains("planted"));
+
+    // Nothing is copied through a link.
+    let private =
+        world.write(&world.outside("private"), "[user]\nname = Private\n[core]\npager = less\n");
+    world.dev().sh(&format!("ln -sf {private} {config}")).report().warned_of(SET_ASIDE);
+    assert!(!world.exists(config));
+}
+
+fn new_program_is_set_aside_even_if_it_reads_as_config(world: &World) {
+    world.repository(".");
+    world.on_host("git config core.fsmonitor ./monitor");
+    let plant = r"printf '#!/bin/sh\n[user]\nname = $(touch ran)\n' > draft; chmod +x draft; mv draft monitor";
+    let report = world.dev().sh(plant).report().ended("exited", 0);
+    assert_set_aside(world, &report, "monitor");
+    assert!(!host_runs_the_plant(world, "."));
+
+    world.on_host(plant);
+    assert!(host_runs_the_plant(world, "."));
 }
 
 fn new_settings_are_named(world: &World) {

@@ -8,7 +8,7 @@ use std::{
 
 use crate::host::read_untrusted;
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+pub(crate) const MAX_FILE_BYTES: u64 = 1 << 20;
 
 /// git's own limit on depth is ten. This bounds the breadth too.
 const MAX_INCLUDES: usize = 64;
@@ -35,7 +35,11 @@ impl Entry {
 
 /// The entries of one file, or `None` if git would reject it too.
 pub(crate) fn read(file: &Path) -> Option<Vec<Entry>> {
-    parse(&String::from_utf8_lossy(&read_untrusted(file, MAX_FILE_BYTES)?))
+    from_bytes(&read_untrusted(file, MAX_FILE_BYTES)?)
+}
+
+pub(crate) fn from_bytes(content: &[u8]) -> Option<Vec<Entry>> {
+    parse(&String::from_utf8_lossy(content))
 }
 
 /// A configuration with its includes in place.

@@ -5,14 +5,15 @@ use std::path::{Path, PathBuf};
 use super::config::{Entry, Expanded};
 use crate::host::{Host, dirs};
 
-/// Who commits, and what makes `git status` agree with the host's. An allow-list, since tokens
-/// turn up in credential helpers, URLs, headers and aliases, and signing needs a key.
+/// Who commits, and what makes `git status` and the hooks agree with the host's. An allow-list, since
+/// tokens turn up in credential helpers, URLs, headers and aliases, and signing needs a key.
 #[rustfmt::skip]
 const SHARED: &[(&str, &[&str])] = &[
     ("user", &["name", "email"]),
     ("author", &["name", "email"]),
     ("committer", &["name", "email"]),
-    ("core", &["autocrlf", "eol", "safecrlf", "filemode", "ignorecase", "quotepath", "whitespace"]),
+    ("core", &["autocrlf", "eol", "safecrlf", "filemode", "ignorecase", "quotepath", "whitespace",
+               "hookspath"]),
     ("init", &["defaultbranch"]),
     ("status", &["showuntrackedfiles"]),
     ("safe", &["directory"]),
@@ -23,13 +24,18 @@ const SHARED: &[(&str, &[&str])] = &[
     ("color", &["ui"]),
 ];
 
-/// The caller's system and global configuration, as it applies to `git_dir`.
-pub(crate) fn callers_config(host: &Host, git_dir: Option<&Path>) -> Expanded {
+/// The caller's system and global configuration files, whether or not they exist.
+pub(crate) fn callers_files(host: &Host) -> Vec<PathBuf> {
     let mut files = vec![PathBuf::from("/etc/gitconfig")];
     match dirs::from_env("GIT_CONFIG_GLOBAL") {
         Some(file) => files.push(file),
         None => files.extend([config_dir(host).join("config"), host.real_home.join(".gitconfig")]),
     }
+    files
+}
+
+/// The configuration in `files`, as it applies to `git_dir`.
+pub(crate) fn applying_to(git_dir: Option<&Path>, files: &[PathBuf], host: &Host) -> Expanded {
     let holds = |condition: &str, file: &Path| {
         git_dir.is_some_and(|git_dir| matches_git_dir(condition, file, git_dir, host))
     };

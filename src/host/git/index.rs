@@ -1,6 +1,11 @@
-//! Lists the paths in a git index, versions 2 to 4, as `gitformat-index(5)` describes it.
+//! Lists the entries of a git index, versions 2 to 4, as `gitformat-index(5)` describes it.
 
-use std::{ffi::OsStr, os::unix::ffi::OsStrExt, path::Path};
+use std::{
+    ffi::OsStr,
+    fs::Metadata,
+    os::unix::{ffi::OsStrExt, fs::MetadataExt},
+    path::{Component, Path},
+};
 
 use super::config;
 use crate::host::read_untrusted;
@@ -9,18 +14,38 @@ const MAX_BYTES: u64 = 256 << 20;
 
 /// Two times, device, inode, mode, owner, group and size.
 const STAT_BYTES: usize = 40;
+const INODE_OFFSET: usize = 20;
 const MODE_OFFSET: usize = 24;
 const HAS_EXTENDED_FLAGS: u16 = 0x4000;
 
 /// The mode of an entry that is another repository.
-pub(crate) const GITLINK: u32 = 0o160_000;
+const GITLINK: u32 = 0o160_000;
 
-/// Calls `visit` with the path and mode of each entry. Returns `None` if the index is not readable.
-pub(crate) fn for_each(
-    git_dir: &Path,
-    common_dir: &Path,
-    visit: impl FnMut(&Path, u32),
-) -> Option<()> {
+pub(crate) struct Entry<'a> {
+    /// Relative to the checkout, and never leading out of it.
+    pub path: &'a Path,
+    pub is_submodule: bool,
+    /// Whether it is outside a sparse checkout, or only announced by `git add -N`.
+    pub is_deferred: bool,
+    /// Absent if git has not seen this content in the checkout.
+    pub stamp: Option<Stamp>,
+}
+
+/// The change time and inode of a file when git last stored or compared it. Only who can see the
+/// file knows them.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Stamp([u64; 3]);
+
+impl From<&Metadata> for Stamp {
+    fn from(meta: &Metadata) -> Self {
+        // The index keeps the low 32 bits.
+        let whole = [meta.ctime().cast_unsigned(), meta.ctime_nsec().cast_unsigned(), meta.ino()];
+        Self(whole.map(|number| number & u64::from(u32::MAX)))
+    }
+}
+
+/// Calls `visit` with each entry. Returns `None` if the index is not readable.
+pub(crate) fn for_each(git_dir: &Path, common_dir: &Path, visit: impl FnMut(Entry)) -> Option<()> {
     let settings = config::read(&common_dir.join("config")).unwrap_or_default();
     let is_sha256 = settings
         .iter()
@@ -32,7 +57,7 @@ pub(crate) fn for_each(
     )
 }
 
-fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(&Path, u32)) -> Option<()> {
+fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry)) -> Option<()> {
     let word = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
     let version =
         word(index, 4).filter(|version| index.starts_with(b"DIRC") && (2..=4).contains(version))?;
@@ -51,7 +76,16 @@ fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(&Path, u32)) -> 
         if path.is_empty() {
             return None;
         }
-        visit(Path::new(OsStr::from_bytes(&path)), word(entry, MODE_OFFSET)?);
+        let stamp = [word(entry, 0)?, word(entry, 4)?, word(entry, INODE_OFFSET)?];
+        let path = Path::new(OsStr::from_bytes(&path));
+        if path.components().all(|part| matches!(part, Component::Normal(_))) {
+            visit(Entry {
+                path,
+                is_submodule: word(entry, MODE_OFFSET)? == GITLINK,
+                is_deferred: flags & HAS_EXTENDED_FLAGS != 0,
+                stamp: (stamp != [0; 3]).then_some(Stamp(stamp.map(u64::from))),
+            });
+        }
         let end = at + length + 1;
         entry = entry.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
     }
@@ -102,11 +136,13 @@ mod tests {
             git(&format!("update-index --index-version {version}"));
             let mut listed = Vec::new();
             let git_dir = dir.path().join(".git");
-            for_each(&git_dir, &git_dir, |path, _| listed.push(path.to_str().unwrap().to_owned()))
-                .unwrap();
+            for_each(&git_dir, &git_dir, |entry| {
+                listed.push(entry.path.to_str().unwrap().to_owned())
+            })
+            .unwrap();
             assert_eq!(listed, files);
             let whole = fs::read(git_dir.join("index")).unwrap();
-            assert_eq!(parse(&whole[..100], 20, |_, _| {}), None);
+            assert_eq!(parse(&whole[..100], 20, |_| {}), None);
         }
     }
 }

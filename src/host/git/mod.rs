@@ -3,6 +3,7 @@
 pub(crate) mod config;
 pub(crate) mod identity;
 pub(crate) mod index;
+pub(crate) mod inert;
 
 use std::{
     ffi::OsStr,
@@ -39,7 +40,13 @@ impl Repository {
             }))
         };
         if git_dir.starts_with(top) {
-            return if is_git_dir(&git_dir) { repository(&git_dir) } else { Ok(None) };
+            return if is_git_dir(&git_dir) {
+                repository(&git_dir)
+            } else if git_dir.join("commondir").exists() {
+                Err("what it leads to borrows from a repository that does not list it")
+            } else {
+                Ok(None)
+            };
         }
         if !fs::metadata(&git_dir).is_ok_and(|found| found.uid() == meta.uid()) {
             return Err("what it leads to belongs to another user");

@@ -29,6 +29,10 @@ pub(super) fn variables(settings: &Settings, view: &View, host: &Host) -> Result
         ("LANG".into(), callers_or("LANG", "C.UTF-8")),
         ("TERM".into(), callers_or("TERM", "dumb")),
     ]);
+    if view.is_framed {
+        // Git's search for the repository would stop where the workspace's file system ends.
+        variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
+    }
     let mut chosen = Vec::new();
     for file in &settings.process.env_files {
         let file = file.expand(&host.home, Path::new(""));

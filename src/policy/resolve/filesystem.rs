@@ -30,6 +30,8 @@ pub(super) struct View {
     pub cwd: PathBuf,
     pub audit: Audit,
     pub hidden: Vec<PathBuf>,
+    /// Whether the workspace lies in a checkout whose upper directories are the sandbox's own.
+    pub is_framed: bool,
 }
 
 pub(super) struct Builder<'a> {
@@ -83,9 +85,8 @@ pub(super) fn view(
     if filesystem.caches == Some(true) {
         builder.add_caches();
     }
-    if filesystem.git == Some(true) {
-        builder.add_git(workspace.as_ref().map(|(dir, access)| (dir.as_path(), *access)));
-    }
+    let is_framed = filesystem.git == Some(true)
+        && builder.add_git(workspace.as_ref().map(|(dir, access)| (dir.as_path(), *access)));
     filesystem.hide.iter().try_for_each(|path| builder.check_literal(path))?;
     builder.hide(&filesystem.hide)?;
     if builder.layout.writes_to_host() {
@@ -98,7 +99,7 @@ pub(super) fn view(
         builder.starting_dir(settings.process.workdir.as_ref(), workspace.map(|(dir, _)| dir))?;
     let hidden =
         filesystem.hide.iter().map(|path| builder.absolute(path)).collect::<Result<_>>()?;
-    Ok(View { layout: builder.layout, cwd, audit, hidden })
+    Ok(View { layout: builder.layout, cwd, audit, hidden, is_framed })
 }
 
 impl Builder<'_> {

@@ -1,32 +1,48 @@
-//! Gives git what it needs beyond the workspace: the caller's identity, and the metadata of a
-//! linked worktree or an enclosing repository.
+//! Gives git what it needs beyond the workspace: the caller's identity and hooks, and the metadata
+//! of a linked worktree or an enclosing repository.
 
-use std::{
-    collections::BTreeSet,
-    fs,
-    path::{Component, Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
 use super::{filesystem::Builder, grant};
 use crate::{
     host::{
-        git::{Repository, config, identity, index},
-        paths, read_untrusted,
+        git::{
+            self, Repository,
+            config::{self, Entry},
+            identity,
+        },
+        paths, read_exact,
     },
-    plan::{Access, Mount, MountKind, Size, Tmpfs},
+    plan::{Access, Mount, MountKind},
+    text::shell_word,
 };
+
+const MAX_COPY_BYTES: u64 = 1 << 20;
 
 /// Files that the configuration names, and where git looks for each if it names none.
 const LISTS: [(&str, &str); 2] = [("excludesfile", "ignore"), ("attributesfile", "attributes")];
 
 impl Builder<'_> {
-    pub(super) fn add_git(&mut self, workspace: Option<(&Path, Access)>) {
+    /// Returns whether the workspace has been given a [frame](Self::frame_checkout).
+    pub(super) fn add_git(&mut self, workspace: Option<(&Path, Access)>) -> bool {
+        let mut is_framed = false;
         let repository = workspace.and_then(|(dir, access)| {
             let repository = self.find_repository(dir)?;
-            self.share_repository(&repository, dir, access);
+            if !repository.common_dir.starts_with(dir) {
+                self.share_exactly(&repository.common_dir, access);
+            }
+            is_framed = repository.top != dir && self.frame_checkout(&repository);
             Some(repository)
         });
-        self.add_git_identity(repository.as_ref().map(|repository| repository.git_dir.as_path()));
+        let git_dir = repository.as_ref().map(|repository| repository.git_dir.as_path());
+        let mut files = identity::callers_files(self.host);
+        let callers = identity::applying_to(git_dir, &files, self.host);
+        files.extend(callers.includes);
+        if let Some(repository) = &repository {
+            self.add_hooks(repository, &callers.entries, &files);
+        }
+        self.add_git_identity(callers.entries);
+        is_framed
     }
 
     fn find_repository(&mut self, workspace: &Path) -> Option<Repository> {
@@ -48,58 +64,64 @@ impl Builder<'_> {
         }
     }
 
-    fn share_repository(&mut self, repository: &Repository, workspace: &Path, access: Access) {
-        if repository.top != workspace {
-            self.share_rest_of_checkout(repository, workspace);
+    /// Git skips in silence the hooks that it cannot find. `callers` are the entries of `files`.
+    fn add_hooks(&mut self, repository: &Repository, callers: &[Entry], files: &[PathBuf]) {
+        let Repository { top, git_dir, common_dir } = repository;
+        let own_files = [common_dir.join("config"), git_dir.join("config.worktree")];
+        let own = identity::applying_to(Some(git_dir), &own_files, self.host).entries;
+        let named = |entries: &[Entry]| {
+            let entry = entries.iter().rfind(|entry| entry.is("core", "hookspath"))?;
+            Some(paths::normalise(&entry.path(&self.host.real_home, top)))
+        };
+        let by_repository = named(&own);
+        let Some(dir) = by_repository.clone().or_else(|| named(callers)) else { return };
+        // What a command may have written grants nothing, and that includes a checkout's own hooks.
+        let is_callers_choice = by_repository.is_none()
+            && !dir.starts_with(top)
+            && !files.iter().filter_map(|file| paths::resolve(file).ok()).any(|found| {
+                found.links.iter().chain([&found.path]).any(|path| self.is_controlled(path))
+            });
+        if is_callers_choice && dir.is_dir() {
+            self.share_implied(&dir, Access::ReadOnly);
         }
-        if !repository.common_dir.starts_with(workspace) {
-            self.share_exactly(&repository.common_dir, access);
+        if !self.layout.shows_host_path(&dir)
+            && git::hooks(&dir).any(|hook| !self.layout.shows_host_path(&hook.path()))
+        {
+            let is_fit = paths::real(&dir).is_ok_and(|real| {
+                grant::unfit_as_workspace(&real, self.host, &self.secrets).is_none()
+            });
+            let fix = if is_fit {
+                format!("; if they are yours, share them with --ro {}", shell_word(&dir))
+            } else {
+                String::new()
+            };
+            self.warnings.push(format!(
+                "git will skip the hooks in {}, which is not shared{fix}",
+                dir.display()
+            ));
         }
     }
 
-    /// Git takes a file that it cannot see for deleted, and `git add -A` would record that. So the
-    /// tracked entries beside the workspace are shared, read-only. Untracked ones, `.env` among
-    /// them, are not.
-    fn share_rest_of_checkout(&mut self, repository: &Repository, workspace: &Path) {
-        let top = &repository.top;
-        if self.layout.shows_host_path(top) {
-            return;
+    fn is_controlled(&self, path: &Path) -> bool {
+        self.controlled.iter().any(|dir| path.starts_with(dir))
+    }
+
+    /// Reads a file of the caller's that the sandbox gets a copy of, unless it is secret, or a command
+    /// may have planted a link on the way to it.
+    pub(super) fn read_implied(&self, path: &Path) -> Option<Vec<u8>> {
+        // Most of these do not exist, and one look-up says so.
+        let found = path.is_file().then(|| paths::resolve(path).ok())??;
+        let is_refused = found.links.iter().any(|link| self.is_controlled(link))
+            || grant::check_links(&found, Access::ReadOnly, &[], self.host).is_err()
+            || self.secrets.contains(&found.path);
+        if is_refused {
+            return None;
         }
-        let way_down: Vec<_> = workspace.components().skip(top.components().count()).collect();
-        let mut entries = BTreeSet::from([PathBuf::from(".git")]);
-        let listed = index::for_each(&repository.git_dir, &repository.common_dir, |path, _| {
-            let shared_depth =
-                path.components().zip(&way_down).take_while(|(part, step)| part == *step).count();
-            if shared_depth < way_down.len()
-                && path.components().all(|part| matches!(part, Component::Normal(_)))
-            {
-                entries.insert(path.components().take(shared_depth + 1).collect());
-            }
-        });
-        if listed.is_none() && repository.git_dir.join("index").exists() {
-            self.warnings.push(format!(
-                "git will take the files outside the workspace for deleted; run from {}",
-                top.display()
-            ));
-        }
-        // Otherwise a file written up there would land in the private home, and be lost unnoticed.
-        let frame =
-            Tmpfs { size: Size::mebibytes(1), mode: 0o755, exec: false, access: Access::ReadOnly };
-        self.layout.add_beneath(Mount::new(top, MountKind::Tmpfs(frame)));
-        for path in entries
-            .iter()
-            .map(|entry| top.join(entry))
-            .filter(|path| *path != repository.common_dir)
-        {
-            match fs::read_link(&path) {
-                Ok(to) => self.layout.add_beneath(Mount::new(path, MountKind::Symlink { to })),
-                Err(_) => self.share_exactly(&path, Access::ReadOnly),
-            }
-        }
+        read_exact(&found.path, MAX_COPY_BYTES).map(|(content, _)| content)
     }
 
     /// Shares a path in which there is no link, unless the policy says otherwise of it.
-    fn share_exactly(&mut self, path: &Path, access: Access) {
+    pub(super) fn share_exactly(&mut self, path: &Path, access: Access) {
         if let Ok(found) = paths::resolve(path)
             && found.links.is_empty()
             && !self.secrets.contains(path)
@@ -109,9 +131,8 @@ impl Builder<'_> {
         }
     }
 
-    fn add_git_identity(&mut self, git_dir: Option<&Path>) {
+    fn add_git_identity(&mut self, callers: Vec<Entry>) {
         let home = &self.host.real_home;
-        let callers = identity::callers_config(self.host, git_dir).entries;
         for (key, name) in LISTS {
             let named = callers
                 .iter()
@@ -125,10 +146,7 @@ impl Builder<'_> {
                     .iter()
                     .any(|word| found.to_string_lossy().contains(word))
             });
-            if looks_the_part
-                && paths::real(&file).is_ok_and(|real| !self.secrets.contains(&real))
-                && let Some(content) = read_untrusted(&file, 1 << 20)
-            {
+            if looks_the_part && let Some(content) = self.read_implied(&file) {
                 let content = String::from_utf8_lossy(&content).into_owned();
                 self.layout.add_beneath(Mount::new(
                     home.join(".config/git").join(name),

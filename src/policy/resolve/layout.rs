@@ -23,6 +23,8 @@ pub(super) struct Layout {
     aliases: BTreeMap<PathBuf, PathBuf>,
     /// Host paths that must keep their names.
     pinned: BTreeSet<PathBuf>,
+    /// Host paths that a mask covers.
+    masked: BTreeSet<PathBuf>,
 }
 
 impl Layout {
@@ -54,10 +56,15 @@ impl Layout {
 
     /// Adds a link, unless something is mounted at, above or beneath `path`.
     pub(super) fn link_if_vacant(&mut self, path: &str, to: &str) {
-        let next = self.mounts.range(PathBuf::from(path)..).next();
-        if next.is_none_or(|(target, _)| !target.starts_with(path)) {
+        if !self.has_mount_within(path.as_ref()) {
             self.add_beneath(Mount::new(path, MountKind::Symlink { to: to.into() }));
         }
+    }
+
+    /// Whether something is mounted at or beneath `path`.
+    pub(super) fn has_mount_within(&self, path: &Path) -> bool {
+        let next = self.mounts.range(path.to_owned()..).next();
+        next.is_some_and(|(target, _)| target.starts_with(path))
     }
 
     pub(super) fn alias(&mut self, spelling: PathBuf, real: &Path) {
@@ -118,6 +125,12 @@ impl Layout {
         self.appearances(host_path).iter().any(|(_, bind)| bind.is_writable())
     }
 
+    /// The host paths that are read-only or masked wherever they appear.
+    pub(super) fn sealed(&self) -> BTreeSet<PathBuf> {
+        let read_only = self.binds().map(|(_, bind)| &bind.source);
+        read_only.chain(&self.masked).filter(|path| !self.is_writable(path)).cloned().collect()
+    }
+
     /// Removes the binds whose source is in one of `host_paths`, and returns their sources.
     pub(super) fn revoke(&mut self, host_paths: &BTreeSet<PathBuf>) -> Vec<PathBuf> {
         let mut revoked = Vec::new();
@@ -140,6 +153,7 @@ impl Layout {
             if bind.source != host_path {
                 self.add(Mount::new(inside, MountKind::Mask));
                 self.pin_parents(host_path);
+                self.masked.insert(host_path.to_owned());
             }
         }
     }

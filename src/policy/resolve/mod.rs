@@ -1,6 +1,7 @@
 //! Turns a policy and the facts of the host into a plan.
 
 mod base;
+mod checkout;
 mod env;
 mod filesystem;
 mod git;

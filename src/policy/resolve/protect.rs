@@ -9,8 +9,12 @@ use std::{
 use super::filesystem::Builder;
 use crate::{
     error::{Error, Result, Step},
-    host::{dirs, obeyed, paths},
-    plan::{Audit, MountKind},
+    host::{
+        dirs, git,
+        obeyed::{self, Survey},
+        paths,
+    },
+    plan::{Audit, Mount, MountKind, Obeyed},
     policy::values::UserPath,
 };
 
@@ -111,23 +115,51 @@ impl Builder<'_> {
             .collect::<BTreeSet<_>>()
             .into_iter()
             .collect();
+        // It may be a link, whose target is all that is guarded below.
+        roots.iter().for_each(|dir| self.pin_links(&dir.join(".git")));
+        let survey = Survey::of(&roots, self.host);
         let mut absent = Vec::new();
-        for dir in &roots {
-            // It may be a link, whose target is all that is guarded below.
-            self.pin_links(&dir.join(".git"));
-            for obeyed in obeyed::beneath(dir, self.host) {
-                if obeyed.path.symlink_metadata().is_ok() {
-                    self.guard(&obeyed.path);
+        for Obeyed { path, reader } in survey.files {
+            let mut missing = Vec::new();
+            match path.symlink_metadata() {
+                Ok(meta) if meta.is_file() => self.guard(&path),
+                Ok(_) => {
+                    for path in obeyed::links_in(&path).into_iter().chain([path]) {
+                        self.guard(&path);
+                        missing.extend((!path.exists()).then_some(path));
+                    }
                 }
-                if !obeyed.path.exists() && roots.iter().any(|root| obeyed.path.starts_with(root)) {
-                    absent.push(obeyed);
-                }
+                Err(_) => missing.push(path),
             }
+            absent.extend(missing.into_iter().map(|path| Obeyed { path, reader }));
+        }
+        for (metadata, dot_git) in &survey.worktrees {
+            self.keep_from_pruning(metadata, dot_git);
         }
         Audit {
-            roots,
             absent,
+            sealed: if roots.is_empty() { BTreeSet::new() } else { self.layout.sealed() },
             settled: self.layout.binds().map(|(_, bind)| bind.source.clone()).collect(),
+            roots,
+        }
+    }
+
+    /// `git gc` and `git worktree prune` delete the metadata of a worktree whose `.git` they cannot
+    /// find, and `git gc` fails if that metadata is read-only. So a stand-in takes its place.
+    fn keep_from_pruning(&mut self, metadata: &Path, dot_git: &Path) {
+        if !self.layout.is_writable(metadata) {
+            return;
+        }
+        // The metadata may be forged, and must not choose where a file appears.
+        if git::follow(dot_git).as_deref() == Some(metadata) {
+            self.layout.add_beneath(Mount::new(dot_git, MountKind::Closed { is_directory: false }));
+        }
+        let is_found = self
+            .layout
+            .provider(dot_git)
+            .is_some_and(|(target, kind)| target == dot_git || matches!(kind, MountKind::Bind(_)));
+        if !is_found {
+            self.guard(metadata);
         }
     }
 

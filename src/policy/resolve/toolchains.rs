@@ -45,7 +45,7 @@ impl Builder<'_> {
     }
 
     /// Returns where `path` really is, if it may be shared.
-    fn share_implied(&mut self, path: &Path, access: Access) -> Option<PathBuf> {
+    pub(super) fn share_implied(&mut self, path: &Path, access: Access) -> Option<PathBuf> {
         let found = self.find_implied(path)?;
         self.layout.alias(path.to_owned(), &found.path);
         self.layout
@@ -104,7 +104,9 @@ impl Builder<'_> {
                 self.layout.alias(paths::normalise(entry), real);
             }
         }
-        for (path, content) in toolchains::cleaned_settings(self.host) {
+        for (path, content) in
+            toolchains::cleaned_settings(self.host, |file| self.read_implied(file))
+        {
             self.layout.add_beneath(Mount::new(path, MountKind::File { content }));
         }
 
