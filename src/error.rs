@@ -70,6 +70,11 @@ impl Error {
         self
     }
 
+    /// For a failure of the machinery at a time when the command cannot have run.
+    pub(crate) fn before_start(self) -> Self {
+        if self.kind == ErrorKind::Runtime { self.with_kind(ErrorKind::Setup) } else { self }
+    }
+
     /// Names the option or file in which the error lies.
     pub(crate) fn within(mut self, place: impl fmt::Display) -> Self {
         self.message = format!("{place}: {}", self.message);

@@ -6,6 +6,7 @@ use crate::{
     plan::{Cpus, Period, Seccomp, Size},
     policy::{
         file,
+        network_values::{PinnedHost, PortMapping, Resolver, Rules, SecretFor},
         values::{Capability, Count, EnvVar, FromOs, Scratch, Syscall, Ulimit, User, Volume},
     },
     seccomp, text,
@@ -43,6 +44,11 @@ pub fn option_value(bytes: &[u8]) {
         text::<User>,
         text::<Capability>,
         text::<Syscall>,
+        text::<Rules>,
+        text::<PinnedHost>,
+        text::<Resolver>,
+        text::<PortMapping>,
+        text::<SecretFor>,
     ];
     from_text.iter().for_each(|check| check(&lossy));
     [os::<Volume>, os::<Scratch>, os::<EnvVar>].iter().for_each(|check| check(bytes));
@@ -70,6 +76,11 @@ mod tests {
 
         #[test]
         fn option_values_survive_printing(value in "(/a|~|\\.\\.|/|nofile=|socket|[0-9]{1,20}|\\.|:|,|=| |size=|mode=|ro|exec|m|ms|GiB|h|é){1,6}") {
+            super::option_value(value.as_bytes());
+        }
+
+        #[test]
+        fn network_rules_survive_printing(value in "(GET |,|https://|ssh://|@|npm|\\*|\\.|a|É|-|0x|10\\.0\\.0\\.1|::|ffff:|\\[|\\]|:|/|8|80|%2e| ){1,7}") {
             super::option_value(value.as_bytes());
         }
 

@@ -24,6 +24,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
+mod net;
 mod plan;
 mod policy;
 mod report;

@@ -83,6 +83,8 @@ pub struct Report {
     pub denials: Vec<Denial>,
     /// The change set that the run left, if it made one.
     pub changes: Option<Changes>,
+    /// The file in which the network's gateway logged this run.
+    pub audit_log: Option<String>,
     /// What the caller should know although the command ran.
     pub warnings: Vec<String>,
     /// Why the command did not start, or why supervision failed.
@@ -105,6 +107,9 @@ pub struct Enforced {
     pub landlock_abi: u32,
     /// The network level.
     pub network: String,
+    /// How connections reach the gateway: `transparent`, or `proxy-variables`, which only clients
+    /// that obey those can use. Absent at the level `none`.
+    pub gateway: Option<String>,
     /// Who the command is to the host: `caller`, `unprivileged` or `workspace-owner`.
     pub user: String,
     /// What keeps the host's Unix sockets out of reach: `landlock`, or only `mounts`, in which
@@ -170,6 +175,7 @@ impl Report {
             enforced: None,
             denials: Vec::new(),
             changes: None,
+            audit_log: None,
             warnings: Vec::new(),
             error: None,
         }
@@ -212,12 +218,10 @@ impl Denial {
         Self::new(DenialKind::Limit, name, format!("limits.{name}"))
     }
 
-    pub(crate) fn fixed_by(self, option: &str, value: impl Into<OsString>) -> Self {
-        let value = value.into();
-        Self {
-            fix: Some(format!("{option} {}", shell_word(&value))),
-            options: vec![option.into(), value],
-            ..self
-        }
+    /// Adds an option to the fix.
+    pub(crate) fn fixed_by(mut self, option: &str, value: impl Into<OsString>) -> Self {
+        self.options.extend([option.into(), value.into()]);
+        self.fix = Some(self.options.iter().map(shell_word).collect::<Vec<_>>().join(" "));
+        self
     }
 }

@@ -106,7 +106,8 @@ impl Exec {
         };
         let planned = options.into_layers(&host).and_then(|mut layers| {
             layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
-            policy::plan(layers, command.into_args()?, &host)
+            let plan = if output.dry_run { policy::plan } else { policy::plan_to_run };
+            plan(layers, command.into_args()?, &host)
         });
         let done = match planned {
             Ok(plan) if output.dry_run => dry_run(&plan).map(|()| None),
@@ -123,12 +124,12 @@ impl Exec {
 
 fn execute(mut plan: Plan, output: &Output) -> Result<Report> {
     if output.json {
-        return supervise::run(&plan, output.io(), None);
+        return supervise::run(&mut plan, output.io(), None);
     }
     // Said before the command runs, since they explain what it will find.
     let early = std::mem::take(&mut plan.warnings);
     print::messages(early.clone());
-    let mut report = supervise::run(&plan, output.io(), None)?;
+    let mut report = supervise::run(&mut plan, output.io(), None)?;
     print::explain(&report);
     report.warnings.splice(..0, early);
     Ok(report)

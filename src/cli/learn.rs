@@ -128,15 +128,17 @@ impl Learner<'_> {
         loop {
             rehearsals += 1;
             let mut tried = self.learned.clone();
+            // Nobody has reviewed these either, and trying one could send the workspace there.
+            tried.network = Default::default();
             tried.process.allow_syscalls.retain(|call| learn::is_safe_to_try(&call.0.name));
             let layers = Layers {
                 settings: self.base.settings.clone().under(tried),
                 guarded: self.base.guarded.clone(),
             };
-            let mut plan = policy::plan(layers, self.args.clone(), self.host)?;
+            let mut plan = policy::plan_to_run(layers, self.args.clone(), self.host)?;
             learn::rehearse(&mut plan);
             plan.explain = is_traced;
-            let report = supervise::run(&plan, Io { capture: true, terminal: false }, None)?;
+            let report = supervise::run(&mut plan, Io { capture: true, terminal: false }, None)?;
             if report.outcome == Outcome::Signaled && report.signal == Some(libc::SIGINT) {
                 return Err(Error::runtime("the rehearsal was interrupted"));
             }

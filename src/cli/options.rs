@@ -13,6 +13,7 @@ use crate::{
     plan::{Cpus, NetworkLevel, Period, Size, Tier},
     policy::{
         Layers, Settings, file,
+        network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
         values::{
             Capability, Count, EnvVar, FromOs, Scratch, Syscall, Ulimit, User, UserPath, Volume,
             Workspace,
@@ -38,11 +39,10 @@ pub(super) struct Options {
     /// Also report refused reads and writes, at some cost in speed
     #[arg(long)]
     explain: bool,
-    /// What the command reaches of the network: none
-    #[arg(long, value_name = "LEVEL")]
-    network: Option<NetworkLevel>,
     #[command(flatten)]
     files: Files,
+    #[command(flatten)]
+    network: Network,
     #[command(flatten)]
     limits: Limits,
     #[command(flatten)]
@@ -76,6 +76,41 @@ struct Files {
     /// Accepted as in Docker: a sandbox never outlives its command
     #[arg(long, hide_short_help = true)]
     rm: bool,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Network")]
+struct Network {
+    /// none, dns, allowlist or proxy [default: none, or allowlist with --allow]
+    #[arg(long = "network", alias = "net", value_name = "LEVEL")]
+    level: Option<NetworkLevel>,
+    /// Allow NAME, *.NAME, IP or CIDR, each with :PORT [default: 80 and 443]; 'GET NAME/path'; or @pypi, @npm, @crates, @github
+    #[arg(long, value_name = "RULE")]
+    allow: Vec<Rules>,
+    /// Refuse that, whatever allows it
+    #[arg(long, value_name = "RULE")]
+    deny: Vec<Rules>,
+    /// Give the command a stand-in for your variable NAME, and only HOST the real value
+    #[arg(long, value_name = "NAME@HOST")]
+    secret: Vec<SecretFor>,
+    /// Let localhost:PORT reach that port of the host
+    #[arg(long, value_name = "PORT")]
+    host_port: Vec<Port>,
+    /// Let a port of the host's loopback reach one inside
+    #[arg(short, long, value_name = "HOST:INNER")]
+    publish: Vec<PortMapping>,
+    /// Resolve a name to this address
+    #[arg(long, value_name = "NAME:IP")]
+    add_host: Vec<PinnedHost>,
+    /// Ask this resolver instead of the host's
+    #[arg(long, value_name = "IP[:PORT]")]
+    dns: Vec<Resolver>,
+    /// Never terminate TLS for this host
+    #[arg(long, value_name = "HOST")]
+    tls_exempt: Vec<WholeHost>,
+    /// Append every query, connection and request to a file [default: on at the level proxy]
+    #[arg(long, value_name = "FILE", value_parser = from_os::<UserPath>())]
+    audit_log: Option<UserPath>,
 }
 
 #[derive(Args, Clone)]
@@ -176,14 +211,20 @@ impl Options {
     }
 
     fn into_settings(self, host: &Host) -> Settings {
-        let Self { files, limits, process, .. } = self;
+        let Self { files, network, limits, process, .. } = self;
         let mut settings = Settings {
             tier: self.tier,
             strict: self.strict.then_some(true),
             explain: self.explain.then_some(true),
             ..Settings::default()
         };
-        settings.network.level = self.network;
+
+        let to = &mut settings.network;
+        (to.level, to.allow, to.deny, to.secrets) =
+            (network.level, network.allow, network.deny, network.secret);
+        (to.host_ports, to.publish, to.hosts, to.dns) =
+            (network.host_port, network.publish, network.add_host, network.dns);
+        (to.tls_exempt, to.audit_log) = (network.tls_exempt, network.audit_log);
 
         let to = &mut settings.filesystem;
         (to.workspace, to.read, to.write, to.hide) =

@@ -16,7 +16,7 @@ use rustix::{
 
 use crate::{
     error::{Error, Result, Step},
-    plan::{Process, Rlimit},
+    plan::{Process, Rlimit, variable_name},
     seccomp::{Extras, Program},
     sys::{
         self,
@@ -108,6 +108,16 @@ impl Command {
             token: extras.token,
             is_traced: !extras.traced.is_empty(),
         })
+    }
+
+    /// Sets each `NAME=VALUE`, in place of the plan's.
+    pub(crate) fn with_variables(self, variables: &[String]) -> Result<Self> {
+        let is_replaced = |old: &CString| {
+            let name = variable_name(OsStr::from_bytes(old.as_bytes()));
+            variables.iter().any(|new| variable_name(new.as_ref()) == name)
+        };
+        let kept = self.env.into_strings().into_iter().filter(|old| !is_replaced(old)).map(Ok);
+        Ok(Self { env: kept.chain(variables.iter().map(c_string)).collect::<Result<_>>()?, ..self })
     }
 
     /// Starts the command in a process group of its own, in the foreground of a terminal on stdin.

@@ -25,6 +25,10 @@ pub(crate) fn config(host: &Host) -> PathBuf {
     xdg(host, "XDG_CONFIG_HOME", ".config").join(NAME)
 }
 
+pub(crate) fn state(host: &Host) -> PathBuf {
+    xdg(host, "XDG_STATE_HOME", ".local/state").join(NAME)
+}
+
 /// For what need not outlive a reboot.
 pub(crate) fn runtime() -> PathBuf {
     let uid = rustix::process::geteuid().as_raw();
@@ -45,7 +49,7 @@ pub(crate) fn all(host: &Host) -> [PathBuf; 5] {
     [
         config(host),
         runtime(),
-        xdg(host, "XDG_STATE_HOME", ".local/state").join(NAME),
+        state(host),
         xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME),
         xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME),
     ]

@@ -2,14 +2,21 @@
 
 pub(crate) mod filter;
 mod mount;
+mod network;
+pub(crate) mod peer;
+pub(crate) mod rule;
 mod units;
 
-use std::{ffi::OsString, path::PathBuf};
+use std::{
+    ffi::{OsStr, OsString},
+    path::PathBuf,
+};
 
 use serde::Serialize;
 
 pub(crate) use self::{
     mount::{Access, Audit, Bind, FileId, Mount, MountKind, Obeyed, Reader, Tmpfs},
+    network::{AuditLog, Network, NetworkLevel, Pin, Published, Secret},
     units::{Cpus, Period, Size},
 };
 use crate::text;
@@ -120,15 +127,6 @@ keywords! {
 }
 
 keywords! {
-    /// How much of the network the command reaches.
-    #[derive(Default)]
-    NetworkLevel as "a network level of this build" {
-        #[default]
-        None = "none",
-    }
-}
-
-keywords! {
     /// A kind of namespace that the sandbox gets for itself.
     Namespace as "a namespace" {
         User = "user",
@@ -214,7 +212,7 @@ pub(crate) struct Plan {
     pub hidden: Vec<PathBuf>,
     pub limits: Limits,
     pub seccomp: Seccomp,
-    pub network: NetworkLevel,
+    pub network: Network,
     /// Where the plan differs from what the caller may expect.
     pub warnings: Vec<String>,
 }
@@ -233,6 +231,20 @@ pub(crate) struct Process {
     /// Names as in `capabilities(7)`.
     pub capabilities: Vec<String>,
     pub rlimits: Vec<Rlimit>,
+}
+
+impl Process {
+    /// Adds `NAME=VALUE`, unless the name has a value already.
+    pub(crate) fn set_default(&mut self, variable: OsString) {
+        if !self.env.iter().any(|known| variable_name(known) == variable_name(&variable)) {
+            self.env.push(variable);
+        }
+    }
+}
+
+/// The name in `NAME=VALUE`.
+pub(crate) fn variable_name(variable: &OsStr) -> &[u8] {
+    variable.as_encoded_bytes().split(|&byte| byte == b'=').next().unwrap_or_default()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]

@@ -53,6 +53,8 @@ pub(crate) fn tidy(learned: &mut Settings, explainer: &Explainer) {
     (files.read, files.write) =
         (read.into_iter().map(UserPath).collect(), write.into_iter().map(UserPath).collect());
     let mut seen = BTreeSet::new();
+    learned.network.allow.retain(|rule| seen.insert(rule.to_string()));
+    let mut seen = BTreeSet::new();
     learned.process.allow_syscalls.retain(|call| seen.insert(call.to_string()));
 }
 

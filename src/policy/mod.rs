@@ -3,6 +3,7 @@
 pub(crate) mod explain;
 pub(crate) mod file;
 pub(crate) mod learn;
+pub(crate) mod network_values;
 pub(crate) mod private_home;
 mod resolve;
 mod schema;
@@ -16,7 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use self::values::UserPath;
 pub(crate) use self::{
-    resolve::{create_output, plan},
+    resolve::{create_output, plan, plan_to_run},
     schema::schema,
     settings::Settings,
 };

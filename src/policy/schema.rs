@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::{
     Settings,
+    network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
     values::{
         Capability, Count, EnvVar, Scratch, Syscall, Ulimit, User, UserPath, Version, Volume,
         Workspace,
@@ -59,7 +60,8 @@ macro_rules! describe {
 describe! {
     bool => { "type": "boolean" };
     String, UserPath, Volume, Scratch, EnvVar, Ulimit, Capability, Syscall => { "type": "string" };
-    User => { "type": ["string", "integer"] };
+    Rules, WholeHost, PinnedHost, Resolver, SecretFor => { "type": "string" };
+    User, Port, PortMapping => { "type": ["string", "integer"] };
     Version => { "const": 1 };
     Tier => { "enum": Tier::WORDS };
     Workspace => { "enum": Workspace::WORDS };

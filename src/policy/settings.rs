@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{
+    network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
     table::{Stack, table},
     values::{
         Capability, Count, EnvVar, Scratch, Syscall, Ulimit, User, UserPath, Version, Volume,
@@ -87,8 +88,26 @@ table! {
 table! {
     /// What the command reaches of the network.
     Network {
-        /// With `none`, only the sandbox's own loopback.
+        /// With `none`, only the sandbox's own loopback. A policy with `allow` implies `allowlist`.
         level: Option<NetworkLevel>,
+        /// What may be reached, as `[METHODS ]NAME|*.NAME|IP|CIDR[:PORTS][/PATH]` or `@SET`.
+        allow: Vec<Rules>,
+        /// What may not be reached, whatever allows it, in the same forms.
+        deny: Vec<Rules>,
+        /// Names that resolve to a fixed address, as `NAME:IP`.
+        hosts: Vec<PinnedHost>,
+        /// The resolvers to ask instead of the host's, as `IP[:PORT]`.
+        dns: Vec<Resolver>,
+        /// Ports of the host's loopback that `localhost` reaches from inside.
+        host_ports: Vec<Port>,
+        /// Ports inside that the host's loopback reaches, as `HOST:INNER`.
+        publish: Vec<PortMapping>,
+        /// Variables of the caller's that only one host gets to see, as `NAME@HOST`.
+        secrets: Vec<SecretFor>,
+        /// Hosts for which TLS is never terminated.
+        tls_exempt: Vec<WholeHost>,
+        /// The file to which queries, connections and requests are appended.
+        audit_log: Option<UserPath>,
     }
 }
 
@@ -129,6 +148,10 @@ impl Settings {
         let replaced: BTreeSet<_> =
             top.filesystem.tmpfs.iter().map(|scratch| &scratch.target.0).collect();
         self.filesystem.tmpfs.retain(|scratch| !replaced.contains(&scratch.target.0));
+        let is_off = self.network.level.is_none_or(|level| level == NetworkLevel::None);
+        if is_off && !top.network.allow.is_empty() {
+            top.network.level.get_or_insert(NetworkLevel::Allowlist);
+        }
         self.stack(top);
         self
     }

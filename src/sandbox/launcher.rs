@@ -90,7 +90,7 @@ fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Report> {
         .step("take the command's stdin")?;
     drop(fds);
     supervise::run(
-        &policy::plan(request.layers, args, &Host::observe())?,
+        &mut policy::plan_to_run(request.layers, args, &Host::observe())?,
         request.io,
         Some(channel),
     )

@@ -21,6 +21,7 @@ use crate::{
 const FLOOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/floor.bpf"));
 const DEFAULT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/default.bpf"));
 const REAPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reaper.bpf"));
+pub(crate) const GATEWAY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/gateway.bpf"));
 
 /// The kernel's `BPF_MAXINSNS`.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -85,8 +86,12 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program>
 }
 
 /// The filter under which the reaper runs once the command has started.
-pub(crate) fn for_reaper(traces: bool) -> Program {
+pub(crate) fn for_reaper(traces: bool, lends_sockets: bool) -> Program {
     let mut program = Program::from_bytes(REAPER);
+    if lends_sockets {
+        // A debug build checks each descriptor that it closes.
+        program.allow_first([libc::SYS_socket, libc::SYS_fcntl].into_iter().map(native));
+    }
     if traces {
         program.allow_first(
             ["ptrace", "process_vm_readv", "readlink", "readlinkat"]

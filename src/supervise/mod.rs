@@ -31,6 +31,7 @@ use self::{
 };
 use crate::{
     error::{Error, ErrorKind, Result, Step},
+    net::Gateway,
     plan::Plan,
     report::Report,
     sys::channel::Channel,
@@ -70,6 +71,7 @@ pub(crate) enum Notice {
 enum Source {
     Signals,
     Caller,
+    Gateway,
     Sandbox(tier::Source),
     Stream(Stream),
 }
@@ -85,6 +87,7 @@ enum Stage {
 struct Supervisor<'a> {
     plan: &'a Plan,
     running: Running<'a>,
+    gateway: Option<Gateway>,
     auditor: Auditor<'a>,
     streams: Streams,
     signals: Signals,
@@ -96,11 +99,13 @@ struct Supervisor<'a> {
 }
 
 /// Must be called in a process with one thread, whose signals and timers it takes over.
-pub(crate) fn run(plan: &Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
     let began = Instant::now();
     let deadline = began + plan.limits.timeout.duration();
     let last_moment = deadline + plan.limits.stop_timeout.duration();
     let signals = Signals::take_over().step("take over signals")?;
+    let gateway = Gateway::start(plan).map_err(Error::before_start)?;
+    let plan = &*plan;
     let (streams, stdio) = Streams::open(io, plan.limits.max_output)?;
     let auditor = Auditor::new(&plan.audit);
     let running = tier::launch(plan, stdio, last_moment + EXPIRY_MARGIN)?;
@@ -108,6 +113,7 @@ pub(crate) fn run(plan: &Plan, io: Io, caller: Option<&Channel>) -> Result<Repor
     let mut supervisor = Supervisor {
         plan,
         running,
+        gateway,
         auditor,
         streams,
         signals,
@@ -153,12 +159,16 @@ impl Supervisor<'_> {
             [self.alarm.map(|(at, _)| at), self.running.next_tick()].into_iter().flatten().min();
         let sandbox =
             self.running.sources().map(|(source, fd, flags)| (Source::Sandbox(source), fd, flags));
-        for (source, ready) in
-            wait(own_interests(&self.signals, self.caller, &self.streams).chain(sandbox), due)?
-        {
+        let gateway =
+            self.gateway.iter().map(|gateway| (Source::Gateway, gateway.alarm(), PollFlags::IN));
+        let own = own_interests(&self.signals, self.caller, &self.streams);
+        for (source, ready) in wait(own.chain(sandbox).chain(gateway), due)? {
             match source {
                 Source::Signals => self.on_signal()?,
                 Source::Caller => self.on_caller()?,
+                Source::Gateway => {
+                    self.gateway.iter().try_for_each(|gateway| Err(gateway.failure()))?
+                }
                 Source::Stream(stream) => self.streams.handle(stream),
                 Source::Sandbox(source) => {
                     let event = self.running.handle(source, ready)?;
@@ -218,8 +228,9 @@ impl Supervisor<'_> {
     fn on_event(&mut self, event: Option<Event>) -> Result<()> {
         match event {
             None => {}
-            Some(Event::Started { terminal }) => {
+            Some(Event::Started { terminal, doors }) => {
                 self.has_started = true;
+                self.gateway.iter().try_for_each(|gateway| gateway.serve(&doors))?;
                 terminal
                     .map(|master| self.streams.attach_terminal(master))
                     .transpose()
@@ -284,7 +295,10 @@ impl Supervisor<'_> {
     }
 
     fn conclude(self, began: Instant, last_moment: Instant) -> Result<Report> {
-        let Self { plan, running, auditor, mut streams, signals, caller, mut ending, .. } = self;
+        let Self {
+            plan, running, gateway, auditor, mut streams, signals, caller, mut ending, ..
+        } = self;
+        gateway.iter().for_each(Gateway::wind_down);
         let summary = running.finish(!matches!(ending.end, Some(End::Exited(0))));
         let wall_time = began.elapsed();
         // Also after a failure of ours, since the command has run.
@@ -294,6 +308,8 @@ impl Supervisor<'_> {
         if summary.out_of_memory {
             ending.cause.get_or_insert(Cause::OutOfMemory);
         }
+        let (network, add_network) = gateway.map(Gateway::conclude).unzip();
+        ending.cause = ending.cause.or(network.and_then(Result::err).map(Cause::Failed));
         streams.close_input();
         if let Some(cause) = drain(
             &mut streams,
@@ -309,6 +325,7 @@ impl Supervisor<'_> {
         ending.cause = ending.cause.or(streams.take_error().map(Cause::Failed));
         let mut report = ending.into_report(plan, summary, wall_time);
         streams.fill(&mut report);
+        add_network.into_iter().for_each(|add| add(&mut report));
         Ok(report)
     }
 }
@@ -353,7 +370,7 @@ fn drain(
                         return Ok(Some(Cause::Cancelled));
                     }
                 }
-                Source::Sandbox(_) => {}
+                Source::Sandbox(_) | Source::Gateway => {}
             }
         }
     }

@@ -8,6 +8,7 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
+    time::Duration,
 };
 
 use rustix::{
@@ -19,6 +20,7 @@ use rustix::{
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{Interest, unix::AsyncFd};
 
 /// The most descriptors that one message carries.
 pub(crate) const MAX_DESCRIPTORS: usize = 64;
@@ -70,7 +72,20 @@ impl Channel {
 
     /// Whether [`Self::receive`] would return at once.
     pub(crate) fn is_readable(&self) -> bool {
-        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        self.is_readable_within(Duration::ZERO)
+    }
+
+    pub(crate) fn is_readable_within(&self, patience: Duration) -> bool {
+        let patience = Timespec::try_from(patience).ok();
+        retry_on_intr(|| poll(&mut [PollFd::new(&self.0, PollFlags::IN)], patience.as_ref()))
+            == Ok(1)
+    }
+
+    /// Lets an asynchronous runtime wait for messages. The channel itself stays blocking.
+    pub(crate) fn watch(&self) -> io::Result<AsyncFd<OwnedFd>> {
+        let copy = self.0.as_fd().try_clone_to_owned()?;
+        // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
+        Ok(unsafe { AsyncFd::register_with_interest(copy, Interest::READABLE) }?)
     }
 
     /// The next message, or `None` once the other end is closed.

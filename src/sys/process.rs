@@ -4,20 +4,52 @@ use std::{
     ffi::{CStr, CString, c_char, c_int, c_void},
     io,
     mem::MaybeUninit,
-    os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::process::ExitStatusExt,
+    },
+    process::ExitStatus,
     ptr,
     time::Duration,
 };
 
-use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
 
 use super::check;
 
 const CLONE_INTO_CGROUP: u64 = 0x2_0000_0000;
 
 pub(crate) enum Forked {
-    Parent { pid: Pid, pidfd: OwnedFd },
+    Parent(Child),
     Child,
+}
+
+/// A child process. Dropping it kills it, and waits until it is gone.
+pub(crate) struct Child {
+    pub pid: Pid,
+    pidfd: OwnedFd,
+    is_reaped: bool,
+}
+
+impl Child {
+    pub(crate) fn kill(&self) {
+        // The one way to fail is that it has already exited.
+        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+    }
+
+    pub(crate) fn reap(&mut self) -> io::Result<Reaped> {
+        self.is_reaped = true;
+        reap(self.pid)
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if !self.is_reaped {
+            self.kill();
+            let _ = self.reap();
+        }
+    }
 }
 
 /// Forks into new namespaces and, if one is given, straight into a v2 cgroup.
@@ -47,8 +79,11 @@ pub(crate) fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Re
         }
     };
     Ok(match i32::try_from(check(result)?).ok().and_then(Pid::from_raw) {
-        // SAFETY: the kernel has just made this descriptor, for the parent alone.
-        Some(pid) => Forked::Parent { pid, pidfd: unsafe { OwnedFd::from_raw_fd(pidfd) } },
+        Some(pid) => {
+            // SAFETY: the kernel has just made this descriptor, for the parent alone.
+            let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+            Forked::Parent(Child { pid, pidfd, is_reaped: false })
+        }
         None => Forked::Child,
     })
 }
@@ -77,7 +112,7 @@ pub(crate) fn vfork(extra_flags: c_int, mut child: &mut dyn FnMut()) -> io::Resu
 
 /// A list of C strings in the form that `execve` takes.
 pub(crate) struct StringArray {
-    _strings: Vec<CString>,
+    strings: Vec<CString>,
     pointers: Vec<*const c_char>,
 }
 
@@ -85,7 +120,13 @@ impl FromIterator<CString> for StringArray {
     fn from_iter<I: IntoIterator<Item = CString>>(strings: I) -> Self {
         let strings: Vec<_> = strings.into_iter().collect();
         let pointers = strings.iter().map(|string| string.as_ptr()).chain([ptr::null()]).collect();
-        Self { _strings: strings, pointers }
+        Self { strings, pointers }
+    }
+}
+
+impl StringArray {
+    pub(crate) fn into_strings(self) -> Vec<CString> {
+        self.strings
     }
 }
 
@@ -120,6 +161,7 @@ pub(crate) fn exit(status: c_int) -> ! {
 
 /// What a child, and the descendants that it waited for, used.
 pub(crate) struct Reaped {
+    pub status: ExitStatus,
     pub cpu_time: Duration,
     pub largest_resident_bytes: u64,
 }
@@ -143,6 +185,7 @@ pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
         Duration::from_micros((time.tv_sec * 1_000_000 + time.tv_usec).cast_unsigned())
     };
     Ok(Reaped {
+        status: ExitStatus::from_raw(status),
         cpu_time: duration(usage.ru_utime) + duration(usage.ru_stime),
         largest_resident_bytes: usage.ru_maxrss.cast_unsigned() * 1024,
     })
@@ -205,4 +248,12 @@ pub(crate) fn keep_heap() {
         libc::mallopt(libc::M_TOP_PAD, STEP);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * STEP);
     }
+}
+
+/// Whether a variable is set and not empty. Unlike `std::env`, it leaves no copy of the value.
+pub(crate) fn has_variable(name: &str) -> bool {
+    let Ok(name) = CString::new(name) else { return false };
+    // SAFETY: the name is a C string, and so is a result that is not null. No other thread exists
+    // that could change the environment.
+    unsafe { libc::getenv(name.as_ptr()).as_ref().is_some_and(|first| *first != 0) }
 }

@@ -1,4 +1,4 @@
-//! Seccomp, the capability bounding set, key rings, and Landlock's version.
+//! Seccomp, the capability bounding set, key rings, random bytes, and Landlock's version.
 
 use std::{
     io,
@@ -119,4 +119,11 @@ pub(crate) fn landlock_abi() -> u32 {
 pub(crate) fn unshare_cgroup_namespace() -> io::Result<()> {
     // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
     check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
+}
+
+/// Up to 256 bytes, which the kernel never cuts short.
+pub(crate) fn random<const COUNT: usize>() -> io::Result<[u8; COUNT]> {
+    let mut bytes = [0; COUNT];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
+    Ok(bytes)
 }

@@ -13,6 +13,7 @@ pub(crate) use self::container::{Running, Source};
 pub(crate) use crate::confine::terminal::Settings as TerminalSettings;
 use crate::{
     error::Result,
+    net::Door,
     plan::{Plan, Tier},
     report::{Denial, Enforced},
 };
@@ -50,6 +51,7 @@ pub(crate) enum End {
 pub(crate) enum Event {
     Started {
         terminal: Option<OwnedFd>,
+        doors: Vec<(Door, OwnedFd)>,
     },
     /// The command's own process was stopped.
     Stopped,

@@ -15,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use crate::{
     error::{Result, Step},
     host::dirs,
+    sys::security::random,
 };
 
 const FORMAT_VERSION: u32 = 1;
@@ -53,9 +54,7 @@ impl Record {
         let dir = records_dir()?;
         dirs::create_private(&dir)?;
         loop {
-            let mut id = [0; 8];
-            rustix::rand::getrandom(&mut id, rustix::rand::GetRandomFlags::empty())?;
-            let name = format!("agentbox-{:016x}", u64::from_ne_bytes(id));
+            let name = format!("agentbox-{:016x}", u64::from_ne_bytes(random()?));
             let path = dir.join(&name);
             let file = File::create_new(&path)?;
             file.lock()?;

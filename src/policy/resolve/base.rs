@@ -5,7 +5,7 @@ use std::fmt::Write;
 use super::{HOSTNAME, process::Identity};
 use crate::{
     host::{Host, system},
-    plan::{Mount, MountKind, Size, Tmpfs},
+    plan::{Mount, MountKind, Network, Size, Tmpfs},
 };
 
 const DEVICES: [(&str, u32, u32); 6] = [
@@ -29,7 +29,7 @@ const LINKS: [(&str, &str); 6] = [
 /// The id that the kernel shows for every owner outside the sandbox.
 const OVERFLOW_ID: u32 = 65534;
 
-pub(super) fn mounts(host: &Host, user: &Identity, memory: Size) -> Vec<Mount> {
+pub(super) fn mounts(host: &Host, user: &Identity, memory: Size, network: &Network) -> Vec<Mount> {
     let mut mounts = system::mounts();
     mounts.push(Mount::new("/proc", MountKind::Proc));
     mounts.push(Mount::new("/dev/pts", MountKind::Devpts));
@@ -43,13 +43,27 @@ pub(super) fn mounts(host: &Host, user: &Identity, memory: Size) -> Vec<Mount> {
         ("/etc/passwd", passwd),
         ("/etc/group", group),
         ("/etc/hostname", format!("{HOSTNAME}\n")),
-        ("/etc/hosts", format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n")),
-        ("/etc/nsswitch.conf", "passwd: files\ngroup: files\nhosts: files\n".to_owned()),
     ];
+    let files = files.into_iter().chain(name_service(network));
     mounts.extend(files.map(|(path, content)| Mount::new(path, MountKind::File { content })));
 
     mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(Tmpfs::private_layer(memory))));
     mounts
+}
+
+/// With a network, the gateway answers for every other name, the pinned ones too.
+fn name_service(network: &Network) -> Vec<(&'static str, String)> {
+    let mut hosts = format!("127.0.0.1 localhost\n::1 localhost\n127.0.1.1 {HOSTNAME}\n");
+    let mut sources = "passwd: files\ngroup: files\nhosts: files".to_owned();
+    let mut files = Vec::new();
+    if network.is_on() {
+        sources += " dns";
+        files.push(("/etc/resolv.conf", "nameserver 127.0.0.1\n".to_owned()));
+    } else {
+        hosts.extend(network.hosts.iter().map(|pin| format!("{} {}\n", pin.address, pin.name)));
+    }
+    files.extend([("/etc/hosts", hosts), ("/etc/nsswitch.conf", sources + "\n")]);
+    files
 }
 
 /// A `passwd` and a `group` that name the command's ids and none of the host's users.

@@ -41,7 +41,12 @@ pub(super) fn variables(settings: &Settings, view: &View, host: &Host) -> Result
                 .map_err(|error| error.within(file.display()))?,
         );
     }
-    for EnvVar { name, value } in chosen.iter().chain(&settings.process.env) {
+    // The gateway sets these, to stand-ins.
+    let is_secret =
+        |name: &OsStr| settings.network.secrets.iter().any(|secret| *name == *secret.0.variable);
+    variables.retain(|name, _| !is_secret(name));
+    let chosen = chosen.iter().chain(&settings.process.env);
+    for EnvVar { name, value } in chosen.filter(|variable| !is_secret(&variable.name)) {
         if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
             variables.insert(name.clone(), value);
         }

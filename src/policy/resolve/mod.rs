@@ -7,6 +7,7 @@ mod filesystem;
 mod git;
 pub(super) mod grant;
 mod layout;
+mod network;
 mod own_files;
 mod process;
 mod protect;
@@ -28,6 +29,20 @@ const HOSTNAME: &str = "agentbox";
 /// Less than this does not start a program. It is Docker's minimum too.
 const MIN_MEMORY: Size = Size::mebibytes(6);
 
+/// As [`plan`], with the audit log open.
+pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
+    // One that is named may be within the command's reach, and must exist to be guarded.
+    let mut log = network::audit_log(&layers.settings, host);
+    if let Some(log) = log.as_mut().filter(|log| !log.is_default) {
+        network::open_log(log, host)?;
+        layers.guarded.push(values::UserPath(log.path.clone()));
+    }
+    let mut plan = plan(layers, args, host)?;
+    log.iter_mut().filter(|log| log.is_default).try_for_each(|log| network::open_log(log, host))?;
+    plan.network.audit_log = log;
+    Ok(plan)
+}
+
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
     args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
     let Layers { settings, mut guarded } = layers;
@@ -39,7 +54,8 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
 
     let limits = limits(&settings)?;
     let user = process::user(settings.process.user.as_ref(), host)?;
-    let base = base::mounts(host, &user, limits.memory);
+    let network = network::network(&settings, host, &mut warnings)?;
+    let base = base::mounts(host, &user, limits.memory, &network);
     let view = filesystem::view(&settings, &guarded, base, host, &mut warnings)?;
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
     Ok(Plan {
@@ -66,7 +82,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         hidden: view.hidden,
         has_toolchains: settings.filesystem.toolchains == Some(true),
         limits,
-        network: settings.network.level.unwrap_or_default(),
+        network,
         warnings,
     })
 }

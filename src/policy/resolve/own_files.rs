@@ -46,8 +46,19 @@ pub(super) fn read_input(path: &Path, what: &str, host: &Host) -> Result<String>
     text::read_file(path, what)
 }
 
+/// What becomes of a file that is there already.
+#[derive(Clone, Copy)]
+pub(super) enum Existing {
+    Empty,
+    Append,
+}
+
 /// Creates or empties `path`.
 pub(crate) fn create_output(path: &Path, host: &Host) -> Result<File> {
+    open_output(path, Existing::Empty, host)
+}
+
+pub(super) fn open_output(path: &Path, existing: Existing, host: &Host) -> Result<File> {
     let failed = |cause: io::Error| match cause.raw_os_error() {
         Some(libc::ELOOP) => Error::input(format!("{} is a symbolic link", path.display()))
             .with_remedy("name the file itself"),
@@ -65,13 +76,17 @@ pub(crate) fn create_output(path: &Path, host: &Host) -> Result<File> {
         .ok_or_else(|| failed(io::ErrorKind::IsADirectory.into()))?;
     let dir = paths::resolve(dir).map_err(failed)?;
     check_links(&dir, Access::ReadWrite, host)?;
+    let placement = match existing {
+        Existing::Empty => OFlags::TRUNC,
+        Existing::Append => OFlags::APPEND,
+    };
     let flags = OFlags::WRONLY
         | OFlags::CREATE
-        | OFlags::TRUNC
+        | placement
         | OFlags::NONBLOCK
         | OFlags::NOCTTY
         | OFlags::CLOEXEC;
     openat2(CWD, dir.path.join(name), flags, Mode::from(0o666), ResolveFlags::NO_SYMLINKS)
-        .and_then(|file| fcntl_setfl(&file, OFlags::empty()).map(|()| file.into()))
+        .and_then(|file| fcntl_setfl(&file, placement).map(|()| file.into()))
         .map_err(|errno| failed(errno.into()))
 }

@@ -35,6 +35,7 @@ use crate::{
         terminal,
     },
     error::{Error, ErrorKind, Result, Step},
+    net,
     plan::{Namespace, Plan},
     sys::{
         self,
@@ -64,6 +65,7 @@ struct Confined {
     command: Command,
     tracer: Option<Tracer>,
     terminal: Option<OwnedFd>,
+    socket_requests: Option<Channel>,
     warnings: Vec<String>,
     expiry: Instant,
 }
@@ -80,9 +82,11 @@ impl Init<'_> {
     }
 
     fn serve(self, channel: &Channel) -> Result<Infallible> {
-        let Confined { command, tracer, terminal, warnings, expiry } = self.confine(channel)?;
+        let Confined { command, tracer, terminal, socket_requests, warnings, expiry } =
+            self.confine(channel)?;
         // What is left is the supervisor's, and whatever the caller leaked.
-        let keep: Vec<_> = terminal.iter().map(AsFd::as_fd).chain([channel.as_fd()]).collect();
+        let channels = socket_requests.iter().chain([channel]).map(AsFd::as_fd);
+        let keep: Vec<_> = terminal.iter().map(AsFd::as_fd).chain(channels).collect();
         sys::process::close_all_from(3, &keep).step("close the caller's descriptors")?;
 
         let (pid, listener) = match command.spawn(terminal.is_some())? {
@@ -99,7 +103,7 @@ impl Init<'_> {
             // The command's stdio should close when it says so. The terminal stays open till the
             // end, or the supervisor would take a pause in its use for that end.
             sys::process::close_all_from(0, &keep).step("close the command's stdio")?;
-            Reaper::new(channel, pid, tracer, expiry)?.run()
+            Reaper::new(channel, pid, tracer, socket_requests.as_ref(), expiry)?.run()
         };
         supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
     }
@@ -121,7 +125,9 @@ impl Init<'_> {
         let mut root = rootfs::enter(plan, std::mem::take(&mut self.user.trees), &mut rules)?;
         let warnings = root.warnings.drain(..).chain(warning).collect();
         self.explained(NETWORK_STEP, network.map_or(Ok(()), PendingNetwork::enter))?;
+        let doors = net::inside::open(&plan.network, plan.strict)?;
         let mut handles = open_windows(plan, root, channel)?;
+        handles.extend(doors.sockets.into_iter().map(|(door, fd)| (Handle::Door(door), fd)));
         let terminal =
             install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
         hand_over(channel, handles)?;
@@ -130,7 +136,8 @@ impl Init<'_> {
         rootfs::change_directory(&plan.process.cwd)?;
         rules.enforce()?;
         Ok(Confined {
-            command: self.command,
+            command: self.command.with_variables(&doors.variables)?,
+            socket_requests: doors.requests,
             tracer: self.tracer,
             terminal,
             warnings,

@@ -20,11 +20,10 @@ use std::time::Instant;
 use rustix::{
     fs::fchown,
     process::{Gid, Uid},
-    rand::{GetRandomFlags, getrandom},
 };
 
 pub(crate) use self::running::{Running, Source};
-use self::{init::Init, limits::Limiter, protocol::ToInit, running::InitProcess, tracer::Tracer};
+use self::{init::Init, limits::Limiter, protocol::ToInit, tracer::Tracer};
 use super::Stdio;
 use crate::{
     confine::{cgroup, command::Command, identity, landlock::Abi, namespaces, procfs::Procfs},
@@ -32,7 +31,7 @@ use crate::{
     plan::Plan,
     report::Enforced,
     seccomp,
-    sys::{channel::Channel, process::Forked},
+    sys::{channel::Channel, process::Forked, security::random},
 };
 
 pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
@@ -55,7 +54,7 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
 
     let config_locks = config_locks::ConfigLocks::watch(plan);
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
-    let Forked::Parent { pid, pidfd } =
+    let Forked::Parent(init) =
         namespaces::fork(&plan.namespaces, limiter.cgroups.birthplace(), &procfs)?
     else {
         // While this copy is open, the supervisor's death would go unnoticed.
@@ -66,15 +65,8 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     };
     drop((inits_channel, stdio));
 
-    let running = Running::new(
-        plan,
-        InitProcess::new(pid, pidfd),
-        channel,
-        limiter,
-        config_locks,
-        enforced,
-        warnings,
-    );
+    let pid = init.pid;
+    let running = Running::new(plan, init, channel, limiter, config_locks, enforced, warnings);
     if user.is_mapped_by_parent() {
         user.map(plan.process.user, Some(pid), &procfs).step("map the sandbox's user")?;
         running.tell(ToInit::Mapped)?;
@@ -99,9 +91,8 @@ fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
 }
 
 fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<Command> {
-    let mut random = [[0; 8]; 2];
-    getrandom(random.as_flattened_mut(), GetRandomFlags::empty()).step("get random bytes")?;
-    let token = random.map(u64::from_ne_bytes);
+    let word = || random().map(u64::from_ne_bytes).step("get random bytes");
+    let token = [word()?, word()?];
     let cores = limiter.cores();
     let extras = seccomp::Extras {
         token,
@@ -126,7 +117,8 @@ fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role)
         pids,
         seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" }.to_owned(),
         landlock_abi: landlock.0,
-        network: plan.network.to_string(),
+        network: plan.network.level.to_string(),
+        gateway: None,
         user: role.name().to_owned(),
         host_sockets: if landlock.guards_socket_paths() { "landlock" } else { "mounts" }.to_owned(),
     }

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{
     error::Error,
+    net::Door,
     policy::explain::Attempt,
     tier::{End, Order},
 };
@@ -41,4 +42,5 @@ pub(super) enum Handle {
     Scratch(usize),
     Terminal,
     Listener,
+    Door(Door),
 }

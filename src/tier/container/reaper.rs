@@ -19,7 +19,7 @@ use super::{
 use crate::{
     confine::privileges,
     error::{Result, Step},
-    seccomp,
+    net, seccomp,
     sys::{self, channel::Channel},
     tier::{End, Order, Recipient},
 };
@@ -36,6 +36,8 @@ pub(super) struct Reaper<'a> {
     /// Until it has been reaped, after which its PID may be another's.
     command: Option<Pid>,
     tracer: Option<Tracer>,
+    /// On which the gateway asks for sockets, to reach published ports.
+    socket_requests: Option<&'a Channel>,
     expiry: Option<Instant>,
     /// In the grace period, the others get their time even if the command needs none.
     is_terminating: bool,
@@ -46,6 +48,7 @@ impl<'a> Reaper<'a> {
         channel: &'a Channel,
         command: Pid,
         tracer: Option<Tracer>,
+        socket_requests: Option<&'a Channel>,
         expiry: Instant,
     ) -> Result<Self> {
         let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)
@@ -55,13 +58,16 @@ impl<'a> Reaper<'a> {
             Some(_) => Tracer::adopt(command).step("trace the command, as --explain must")?,
             None => privileges::drop_remaining()?,
         }
-        sys::security::load_filter(&seccomp::for_reaper(tracer.is_some()).to_bytes())
-            .step("confine the reaper")?;
+        sys::security::load_filter(
+            &seccomp::for_reaper(tracer.is_some(), socket_requests.is_some()).to_bytes(),
+        )
+        .step("confine the reaper")?;
         Ok(Self {
             channel,
             children,
             command: Some(command),
             tracer,
+            socket_requests,
             expiry: Some(expiry),
             is_terminating: false,
         })
@@ -76,10 +82,12 @@ impl<'a> Reaper<'a> {
     fn turn(&mut self) -> io::Result<bool> {
         let left = self.expiry.map(|expiry| expiry.saturating_duration_since(Instant::now()));
         let timeout = left.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
-        let mut fds = [self.channel.as_fd(), self.children.as_fd()]
+        let requests = self.socket_requests.unwrap_or(self.channel);
+        let mut fds = [self.channel.as_fd(), self.children.as_fd(), requests.as_fd()]
             .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
         retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-        let [has_order, has_exit] = fds.map(|fd| !fd.revents().is_empty());
+        let [has_order, has_exit, has_request] = fds.map(|fd| !fd.revents().is_empty());
+        self.socket_requests.take_if(|requests| has_request && !net::inside::lend_socket(requests));
         if left.is_some_and(|left| left.is_zero()) {
             self.expiry = None;
             self.obey(Order::Kill)?;

@@ -6,10 +6,7 @@ use std::{
     time::Instant,
 };
 
-use rustix::{
-    event::PollFlags,
-    process::{Pid, Signal, pidfd_send_signal},
-};
+use rustix::event::PollFlags;
 
 use super::{
     config_locks::ConfigLocks,
@@ -22,10 +19,11 @@ use super::{
 use crate::{
     confine::cgroup::Controller,
     error::{Result, Step},
+    net::Door,
     plan::Plan,
     policy::explain::{Attempt, Explainer, Intent},
     report::Enforced,
-    sys::{self, channel::Channel, process::Reaped},
+    sys::{channel::Channel, process::Child},
     tier::{End, Event, Order, Summary},
 };
 
@@ -38,41 +36,9 @@ pub(crate) enum Source {
     Mounts,
 }
 
-/// The sandbox's PID 1. Dropping it ends the sandbox, and waits until it is gone.
-pub(super) struct InitProcess {
-    pid: Pid,
-    pidfd: OwnedFd,
-    is_reaped: bool,
-}
-
-impl InitProcess {
-    pub(super) fn new(pid: Pid, pidfd: OwnedFd) -> Self {
-        Self { pid, pidfd, is_reaped: false }
-    }
-
-    fn kill(&self) {
-        // The one way to fail is that it has already exited.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
-    }
-
-    fn reap(&mut self) -> io::Result<Reaped> {
-        self.is_reaped = true;
-        sys::process::reap(self.pid)
-    }
-}
-
-impl Drop for InitProcess {
-    fn drop(&mut self) {
-        if !self.is_reaped {
-            self.kill();
-            let _ = self.reap();
-        }
-    }
-}
-
 pub(crate) struct Running<'a> {
-    /// Dropped before the cgroups, which cannot be removed while it lives.
-    init: InitProcess,
+    /// The sandbox's PID 1. Dropped before the cgroups, which cannot be removed while it lives.
+    init: Child,
     limiter: Limiter,
     channel: Channel,
     watch: Watch<'a>,
@@ -81,6 +47,7 @@ pub(crate) struct Running<'a> {
     config_locks: ConfigLocks<'a>,
     explainer: Option<Explainer<'a>>,
     terminal: Option<OwnedFd>,
+    doors: Vec<(Door, OwnedFd)>,
     plan: &'a Plan,
     enforced: Enforced,
     warnings: Vec<String>,
@@ -89,7 +56,7 @@ pub(crate) struct Running<'a> {
 impl<'a> Running<'a> {
     pub(super) fn new(
         plan: &'a Plan,
-        init: InitProcess,
+        init: Child,
         channel: Channel,
         limiter: Limiter,
         config_locks: ConfigLocks<'a>,
@@ -106,6 +73,7 @@ impl<'a> Running<'a> {
             limiter,
             channel,
             terminal: None,
+            doors: Vec::new(),
             plan,
             enforced,
             warnings,
@@ -201,7 +169,10 @@ impl<'a> Running<'a> {
                             .to_owned(),
                     );
                 }
-                Event::Started { terminal: self.terminal.take() }
+                Event::Started {
+                    terminal: self.terminal.take(),
+                    doors: std::mem::take(&mut self.doors),
+                }
             }
             FromInit::Failed(error) => return Err(error),
             FromInit::Stopped => Event::Stopped,
@@ -228,6 +199,11 @@ impl<'a> Running<'a> {
             Handle::Scratch(index) => self.watch.add_scratch(index, fd),
             Handle::Terminal => self.terminal = Some(fd),
             Handle::Listener => self.refusals.listen(fd),
+            Handle::Door(door) => {
+                self.enforced.gateway =
+                    door.mechanism().map(Into::into).or(self.enforced.gateway.take());
+                self.doors.push((door, fd));
+            }
         }
     }
 

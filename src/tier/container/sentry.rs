@@ -14,7 +14,6 @@ use std::{
 use rustix::{
     fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxAttributes, StatxFlags, openat2, statx},
     io::Errno,
-    process::{WaitOptions, waitpid},
     thread::move_into_link_name_space,
 };
 
@@ -112,14 +111,13 @@ impl<'a> Sentry<'a> {
             return Ok(false);
         }
         // Entering a user namespace cannot be undone, so a child does it.
-        let Forked::Parent { pid, .. } = sys::process::fork_into(0, None)? else {
+        let Forked::Parent(mut child) = sys::process::fork_into(0, None)? else {
             let result = self.mount_from_inside(post, &place);
             sys::process::exit(
                 result.map_or_else(|error| error.raw_os_error().unwrap_or(libc::EIO), |()| 0),
             )
         };
-        match waitpid(Some(pid), WaitOptions::empty())?.and_then(|(_, status)| status.exit_status())
-        {
+        match child.reap()?.status.code() {
             Some(0) => Ok(true),
             // Replaced once more meanwhile. The next check finds the new one.
             Some(libc::ENOENT) => Ok(false),

@@ -1,0 +1,284 @@
+//! From a destination to an open connection: resolves once, checks, logs, and dials what it checked.
+
+use std::{env, io, net::IpAddr, time::Duration};
+
+use hyper::{Uri, header::HeaderValue};
+use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+    time::timeout,
+};
+
+use super::{
+    connection::MAX_HEAD,
+    context::Context,
+    journal::Record,
+    judge::{Destination, Route},
+    refusal::Refusal,
+};
+use crate::{
+    error::{Error, Result, describe},
+    plan::peer::Peer,
+};
+
+const TIME_PER_ADDRESS: Duration = Duration::from_secs(10);
+const TIME_FOR_LAST_ADDRESS: Duration = Duration::from_secs(30);
+
+/// Behind a company proxy, outside names often do not resolve, or not soon.
+const TIME_TO_RESOLVE_BESIDE_PROXY: Duration = Duration::from_secs(1);
+
+/// Why a connection or request goes no further.
+#[derive(Clone)]
+pub(super) enum Failure {
+    Refused(Refusal),
+    Unreachable(String),
+}
+
+impl From<Refusal> for Failure {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(error: io::Error) -> Self {
+        Self::Unreachable(describe(&error))
+    }
+}
+
+impl Failure {
+    /// Puts it in the log or among the warnings.
+    pub(super) fn report(&self, context: &Context, record: Record, destination: &Destination) {
+        match self {
+            Self::Refused(refusal) => context.journal.refuse(record, destination, refusal),
+            Self::Unreachable(reason) => {
+                context.journal.warn(&format!("cannot reach {destination}: {reason}"))
+            }
+        }
+    }
+
+    /// The status and text with which an HTTP client hears of it.
+    pub(super) fn as_reply(&self, destination: &Destination) -> (hyper::StatusCode, String) {
+        use hyper::StatusCode;
+        let refusal = match self {
+            Self::Refused(refusal) => refusal,
+            Self::Unreachable(reason) => {
+                return (
+                    StatusCode::BAD_GATEWAY,
+                    format!("agentbox: cannot reach {destination}: {reason}\n"),
+                );
+            }
+        };
+        let words: Vec<_> = refusal.fix(destination).iter().map(crate::text::shell_word).collect();
+        let fix = if words.is_empty() {
+            String::new()
+        } else {
+            format!("; to allow it: {}", words.join(" "))
+        };
+        let text = format!(
+            "agentbox: refused {}: {refusal} ({}){fix}\n",
+            refusal.target(destination),
+            refusal.rule()
+        );
+        (
+            if matches!(refusal, Refusal::Malformed(_)) {
+                StatusCode::BAD_REQUEST
+            } else {
+                StatusCode::FORBIDDEN
+            },
+            text,
+        )
+    }
+}
+
+/// What will be sent, which decides how a company proxy is asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Traffic {
+    /// Proxies tend to refuse a tunnel for it.
+    PlainHttp,
+    Other,
+}
+
+/// The proxy that the caller's environment names, if any.
+pub(super) struct CompanyProxy(Matcher);
+
+impl CompanyProxy {
+    pub(super) fn none() -> Self {
+        Self(Matcher::builder().build())
+    }
+
+    pub(super) fn from_env() -> Result<Self> {
+        let value = |name: &str| {
+            let spellings = [name.to_ascii_lowercase(), name.to_owned()];
+            spellings
+                .iter()
+                .find_map(|name| env::var(name).ok().filter(|value| !value.is_empty()))
+                .unwrap_or_default()
+        };
+        // Going round a proxy that we cannot use would not be what the caller meant.
+        let usable = |name: &str| {
+            let (name, url) = Some((name, value(name)))
+                .filter(|(_, url)| !url.is_empty())
+                .unwrap_or_else(|| ("ALL_PROXY", value("ALL_PROXY")));
+            let proxy =
+                Matcher::builder().all(&url).build().intercept(&Uri::from_static("http://host"));
+            if url.is_empty() || proxy.as_ref().and_then(location).is_some() {
+                return Ok(url);
+            }
+            Err(Error::input(format!("{name} is not the URL of an http:// proxy"))
+                .with_remedy("correct it, or unset it for agentbox"))
+        };
+        let builder = Matcher::builder().http(usable("HTTP_PROXY")?).https(usable("HTTPS_PROXY")?);
+        Ok(Self(builder.no(value("NO_PROXY")).build()))
+    }
+
+    fn of(&self, route: &Route, traffic: Traffic) -> Option<Intercept> {
+        let scheme = if traffic == Traffic::PlainHttp { "http" } else { "https" };
+        let proxy = self.0.intercept(&format!("{scheme}://{}", route.destination).parse().ok()?)?;
+        (!route.addresses.iter().any(IpAddr::is_loopback)).then_some(proxy)
+    }
+}
+
+fn location(proxy: &Intercept) -> Option<(Peer, u16)> {
+    let authority = proxy.uri().authority().filter(|_| proxy.uri().scheme_str() == Some("http"))?;
+    Peer::with_port(authority.as_str()).ok().map(|(host, port)| (host, port.unwrap_or(80)))
+}
+
+/// Resolves the name of a route, and leaves only the addresses that may be dialled.
+pub(super) async fn complete(context: &Context, mut route: Route) -> Result<Route, Failure> {
+    if let (true, Some(name)) = (route.addresses.is_empty(), route.destination.host.name()) {
+        let lookup = context.resolver.addresses(name);
+        route.addresses = if context.proxy.of(&route, Traffic::Other).is_some() {
+            timeout(TIME_TO_RESOLVE_BESIDE_PROXY, lookup)
+                .await
+                .ok()
+                .and_then(Result::ok)
+                .unwrap_or_default()
+        } else {
+            match lookup.await {
+                Err(_) if context.proxy.of(&route, Traffic::PlainHttp).is_some() => Vec::new(),
+                other => other.map_err(Failure::Unreachable)?,
+            }
+        };
+    }
+    let mut refusal = None;
+    for address in std::mem::take(&mut route.addresses) {
+        match context.judge.address(&route.destination, address, context.routes.is_own(address)?) {
+            Ok(()) => route.addresses.push(address),
+            Err(reason) => refusal = refusal.or(Some(reason)),
+        }
+    }
+    refusal.filter(|_| route.addresses.is_empty()).map_or(Ok(route), |refusal| Err(refusal.into()))
+}
+
+pub(super) struct Dialled {
+    pub stream: TcpStream,
+    /// Unknown if a company proxy chose it.
+    pub address: Option<IpAddr>,
+    /// Present if the stream leads to a company proxy, which wants to be told each request's host.
+    pub proxy: Option<Forwarding>,
+}
+
+pub(super) struct Forwarding {
+    pub authority: String,
+    pub credentials: Option<HeaderValue>,
+}
+
+pub(super) async fn dial(
+    context: &Context,
+    id: u64,
+    route: &Route,
+    traffic: Traffic,
+) -> Result<Dialled, Failure> {
+    let Destination { host, port } = &route.destination;
+    let log = |address| context.journal.log(&Record::along(id, route, address));
+    let Some(proxy) = context.proxy.of(route, traffic) else {
+        let (stream, address) =
+            connect(&route.addresses, *port, |address| log(Some(address))).await?;
+        return Ok(Dialled { stream, address: Some(address), proxy: None });
+    };
+    // The proxy must not resolve a name that the operator has pinned.
+    let is_pinned = host.name().is_some_and(|name| context.judge.0.pinned(name).next().is_some());
+    let address = route.addresses.first().copied().filter(|_| is_pinned).or(host.address());
+    let forwarding = Forwarding {
+        authority: format!("{}:{port}", address.map_or_else(|| host.clone(), Peer::Address)),
+        credentials: proxy.basic_auth().cloned(),
+    };
+    log(address);
+    let through_proxy = async {
+        let mut stream = connect_to_proxy(context, &proxy).await?;
+        if traffic == Traffic::PlainHttp {
+            return Ok(Dialled { stream, address, proxy: Some(forwarding) });
+        }
+        timeout(TIME_FOR_LAST_ADDRESS, open_tunnel(&mut stream, &forwarding)).await??;
+        Ok(Dialled { stream, address, proxy: None })
+    };
+    through_proxy.await.map_err(|error: io::Error| {
+        Failure::Unreachable(format!("the proxy at {}: {}", proxy.uri(), describe(&error)))
+    })
+}
+
+/// Tries each address in turn, and tells `announce` of it first.
+pub(super) async fn connect(
+    addresses: &[IpAddr],
+    port: u16,
+    announce: impl Fn(IpAddr),
+) -> io::Result<(TcpStream, IpAddr)> {
+    let mut first_error = None;
+    for (index, &address) in addresses.iter().enumerate() {
+        announce(address);
+        let patience =
+            if index + 1 == addresses.len() { TIME_FOR_LAST_ADDRESS } else { TIME_PER_ADDRESS };
+        match timeout(patience, TcpStream::connect((address, port)))
+            .await
+            .unwrap_or_else(|late| Err(late.into()))
+        {
+            Ok(stream) => return stream.set_nodelay(true).map(|()| (stream, address)),
+            Err(error) => first_error = first_error.or(Some(error)),
+        }
+    }
+    Err(first_error.unwrap_or_else(|| io::Error::other("the name does not resolve")))
+}
+
+async fn connect_to_proxy(context: &Context, proxy: &Intercept) -> io::Result<TcpStream> {
+    let (host, port) = location(proxy).ok_or(io::ErrorKind::InvalidInput)?;
+    let addresses = match &host {
+        Peer::Address(address) => vec![*address],
+        Peer::Name(name) if name.as_str() == "localhost" => super::ports::LOOPBACKS.to_vec(),
+        Peer::Name(name) => match context.judge.0.pinned(name).collect::<Vec<_>>() {
+            pins if pins.is_empty() => {
+                context.resolver.addresses(name).await.map_err(io::Error::other)?
+            }
+            pins => pins,
+        },
+    };
+    Ok(connect(&addresses, port, |_| {}).await?.0)
+}
+
+async fn open_tunnel(
+    stream: &mut TcpStream,
+    Forwarding { authority, credentials }: &Forwarding,
+) -> io::Result<()> {
+    let credentials = credentials.as_ref().and_then(|value| value.to_str().ok());
+    let credentials =
+        credentials.map(|value| format!("Proxy-Authorization: {value}\r\n")).unwrap_or_default();
+    stream
+        .write_all(
+            format!("CONNECT {authority} HTTP/1.1\r\nHost: {authority}\r\n{credentials}\r\n")
+                .as_bytes(),
+        )
+        .await?;
+    // Byte by byte, because what follows the head is the server's.
+    let mut head = Vec::new();
+    while !head.ends_with(b"\r\n\r\n") && !head.ends_with(b"\n\n") && head.len() < MAX_HEAD {
+        head.push(stream.read_u8().await?);
+    }
+    let mut headers = [httparse::EMPTY_HEADER; 64];
+    let mut reply = httparse::Response::new(&mut headers);
+    match (reply.parse(&head).map(|status| status.is_complete()), reply.code) {
+        (Ok(true), Some(200..300)) => Ok(()),
+        (_, Some(status)) => Err(io::Error::other(format!("it answers with status {status}"))),
+        _ => Err(io::Error::other("it does not speak HTTP")),
+    }
+}

@@ -1,0 +1,66 @@
+//! The gateway: the one way out of a sandbox's network namespace.
+//!
+//! A tier opens [`Door`]s inside, which are sockets on the sandbox's loopback, and hands them over.
+//! The gateway decides and logs whatever comes through them. It parses bytes that the command
+//! chose, so it is a process of its own, with a filter of its own.
+
+mod address;
+mod connection;
+mod context;
+mod dial;
+mod explicit;
+mod framing;
+mod handle;
+mod http;
+pub(crate) mod inside;
+mod journal;
+mod judge;
+pub(crate) mod netlink;
+mod nftables;
+mod ports;
+mod process;
+mod refusal;
+mod relay;
+mod reply;
+mod request_path;
+mod resolver;
+mod secrets;
+pub(crate) mod sniff;
+pub(crate) mod stub;
+mod tls;
+
+use std::net::Ipv4Addr;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::handle::Gateway;
+
+/// The sandbox's own address, and the first of a /16 of stand-ins. No real host is in 240.0.0.0/4.
+const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(240, 240, 0, 1);
+
+const DNS_PORT: u16 = 53;
+
+/// A socket inside the sandbox, and what arrives at it.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Door {
+    /// Connections that were meant for somewhere else.
+    Redirected,
+    /// Connections of clients that obey proxy variables.
+    Proxy,
+    DnsDatagrams,
+    DnsStreams,
+    HostPort(u16),
+    /// A channel on which the gateway asks for new sockets inside.
+    Sockets,
+}
+
+impl Door {
+    /// What `enforced.gateway` says of a sandbox with this door.
+    pub(crate) fn mechanism(self) -> Option<&'static str> {
+        match self {
+            Self::Redirected => Some("transparent"),
+            Self::Proxy => Some("proxy-variables"),
+            _ => None,
+        }
+    }
+}

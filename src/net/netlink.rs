@@ -1,0 +1,98 @@
+//! Just enough of netlink to configure one interface and one nftables chain.
+
+use std::{io, os::fd::OwnedFd};
+
+use rustix::net::{
+    AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
+};
+
+pub(crate) const ACKNOWLEDGE: u16 = 0x4;
+pub(crate) const CREATE: u16 = 0x400;
+pub(crate) const APPEND: u16 = 0x800;
+
+const REQUEST: u16 = 0x1;
+const ERROR: u16 = 0x2;
+const NESTED: u16 = 0x8000;
+const HEADER_LENGTH: usize = 16;
+
+/// Messages or attributes, one after another.
+#[derive(Default)]
+pub(crate) struct Writer(Vec<u8>);
+
+impl Writer {
+    /// Adds a message, which has a fixed `header` and then attributes.
+    pub(crate) fn message(
+        &mut self,
+        kind: u16,
+        flags: u16,
+        header: &[u8],
+        fill: impl FnOnce(&mut Self),
+    ) {
+        let mut body = Self(header.to_vec());
+        fill(&mut body);
+        let length = u32::try_from(HEADER_LENGTH + body.0.len()).unwrap_or(u32::MAX);
+        self.0.extend(length.to_ne_bytes());
+        self.0.extend([kind, REQUEST | flags].map(u16::to_ne_bytes).as_flattened());
+        // The sequence number and the sender. One request is in flight at a time.
+        self.0.extend([0; 8]);
+        self.0.extend(body.0);
+    }
+
+    pub(crate) fn bytes(&mut self, kind: u16, value: &[u8]) -> &mut Self {
+        let length = u16::try_from(4 + value.len()).unwrap_or(u16::MAX);
+        self.0.extend([length, kind].map(u16::to_ne_bytes).as_flattened());
+        self.0.extend(value);
+        self.0.resize(self.0.len().next_multiple_of(4), 0);
+        self
+    }
+
+    pub(crate) fn text(&mut self, kind: u16, value: &str) -> &mut Self {
+        self.bytes(kind, &[value.as_bytes(), &[0]].concat())
+    }
+
+    pub(crate) fn big_endian(&mut self, kind: u16, value: u32) -> &mut Self {
+        self.bytes(kind, &value.to_be_bytes())
+    }
+
+    pub(crate) fn nested(
+        &mut self,
+        kind: u16,
+        fill: impl FnOnce(&mut Self) -> &mut Self,
+    ) -> &mut Self {
+        self.bytes(kind | NESTED, &fill(&mut Self::default()).0)
+    }
+}
+
+pub(crate) struct Socket(OwnedFd);
+
+impl Socket {
+    /// With no protocol, it is about interfaces and routes.
+    pub(crate) fn open(protocol: Option<Protocol>) -> io::Result<Self> {
+        Ok(Self(socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            protocol,
+        )?))
+    }
+
+    /// Sends `messages`, and returns the body of the last answer. Any error among them is the result.
+    pub(crate) fn request(&self, messages: &Writer) -> io::Result<Vec<u8>> {
+        send(&self.0, &messages.0, SendFlags::empty())?;
+        // The kernel has done the work, and queued its answers, by the time that `send` returns.
+        let mut result = Err(io::ErrorKind::UnexpectedEof.into());
+        let mut first_error = None;
+        let mut buffer = [0; 1024];
+        while let Ok((count, _)) = recv(&self.0, &mut buffer, RecvFlags::DONTWAIT) {
+            let Some((header, body)) = buffer[..count].split_first_chunk::<HEADER_LENGTH>() else {
+                break;
+            };
+            let is_status = u16::from_ne_bytes([header[4], header[5]]) == ERROR;
+            match body.first_chunk().map(|status| i32::from_ne_bytes(*status)) {
+                Some(status @ ..0) if is_status => first_error = first_error.or(Some(-status)),
+                _ => result = Ok(body.to_vec()),
+            }
+        }
+        first_error.map_or(result, |errno| Err(io::Error::from_raw_os_error(errno)))
+    }
+}

@@ -1,0 +1,84 @@
+//! The body of a server's reply on its way in: counted, masked, and logged when it ends.
+
+use std::{
+    pin::Pin,
+    task::{self, Poll, ready},
+};
+
+use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+
+use super::{context::Context, journal::Record, secrets::Mask};
+
+pub(super) struct Reply {
+    context: &'static Context,
+    record: Record,
+    body: Incoming,
+    bytes: u64,
+    mask: Mask,
+    /// What comes after the bytes that the mask was holding.
+    last: Option<Option<Frame<Bytes>>>,
+}
+
+impl Reply {
+    pub(super) fn new(
+        context: &'static Context,
+        record: Record,
+        body: Incoming,
+        mask: Mask,
+    ) -> Self {
+        Self { context, record, body, bytes: 0, mask, last: None }
+    }
+}
+
+impl Body for Reply {
+    type Data = Bytes;
+    type Error = hyper::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        task: &mut task::Context,
+    ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        loop {
+            if let Some(last) = &mut self.last {
+                return Poll::Ready(last.take().map(Ok));
+            }
+            let mut frame = ready!(Pin::new(&mut self.body).poll_frame(task)).transpose()?;
+            let data = match frame.as_ref().and_then(Frame::data_ref) {
+                Some(data) => {
+                    self.bytes += data.len() as u64;
+                    if self.mask.is_empty() {
+                        return Poll::Ready(frame.map(Ok));
+                    }
+                    self.mask.piece(data)
+                }
+                None => {
+                    frame
+                        .iter_mut()
+                        .filter_map(Frame::trailers_mut)
+                        .for_each(|trailers| self.mask.headers(trailers));
+                    self.last = Some(frame);
+                    self.mask.rest()
+                }
+            };
+            if !data.is_empty() {
+                return Poll::Ready(Some(Ok(Frame::data(data.into()))));
+            }
+        }
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream() && self.mask.held() == 0 && !matches!(self.last, Some(Some(_)))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        let left = self.body.size_hint().exact().map(|left| left + self.mask.held() as u64);
+        left.map_or_else(SizeHint::new, SizeHint::with_exact)
+    }
+}
+
+impl Drop for Reply {
+    fn drop(&mut self) {
+        self.record.bytes = Some(self.bytes);
+        self.context.journal.log(&self.record);
+    }
+}
