@@ -7,6 +7,7 @@
 //!     ip daddr != 127.0.0.0/8 ip daddr != OWN_ADDRESS meta l4proto tcp redirect to :PORT
 //!     ip6 daddr != ::1 meta l4proto tcp redirect to :PORT6
 //!     meta nfproto ipv4 udp dport 53 redirect to :53
+//!     ip daddr != 127.0.0.0/8 ip daddr != OWN_ADDRESS meta l4proto udp redirect to :CLOSED_PORT
 //! } }
 //! ```
 
@@ -19,6 +20,9 @@ use super::{
 
 const TABLE: &str = "agentbox";
 const CHAIN: &str = "output";
+
+/// Reserved, so nothing listens there and the kernel refuses at once.
+const CLOSED_PORT: u16 = 1023;
 
 const BATCH_BEGIN: u16 = 0x10;
 const BATCH_END: u16 = 0x11;
@@ -88,6 +92,9 @@ pub(super) fn redirect(ipv4_port: u16, ipv6_port: Option<u16>) -> io::Result<()>
     let queries =
         [(FAMILY, Is, IPV4), (PROTOCOL, Is, UDP), (DESTINATION_PORT, Is, &DNS_PORT.to_be_bytes())];
     add_rule(&mut batch, &queries, DNS_PORT);
+    // Otherwise a datagram vanishes, and its sender waits for a reply before it tries TCP.
+    let [ipv4, _, not_loopback, not_own] = outgoing;
+    add_rule(&mut batch, &[ipv4, (PROTOCOL, Is, UDP), not_loopback, not_own], CLOSED_PORT);
     batch.message(BATCH_END, 0, &BATCH_HEADER, |_| {});
     Socket::open(Some(rustix::net::netlink::NETFILTER))?.request(&batch).map(drop)
 }
