@@ -62,7 +62,8 @@ impl Judge<'_> {
     pub(super) fn query(self, name: &Name) -> Verdict {
         let Network { level, allow, deny, .. } = self.0;
         let denies_all = |rule: &&Rule| {
-            rule.ports.is_none() && !rule.is_about_requests() && rule.hosts.has_name(name)
+            let every_port = rule.covers_port(1) && rule.covers_port(u16::MAX);
+            every_port && !rule.is_about_requests() && rule.hosts.has_name(name)
         };
         if let Some(rule) = deny.iter().find(denies_all) {
             return Err(Refusal::Denied(rule.to_string()));
