@@ -24,13 +24,15 @@ use crate::{
 const BUNDLE: &str = "/.agentbox/ca-bundle.pem";
 
 /// Each names the authorities that some clients trust.
-const BUNDLE_VARIABLES: [&str; 11] = [
+const BUNDLE_VARIABLES: [&str; 12] = [
     "SSL_CERT_FILE",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
     "REQUESTS_CA_BUNDLE",
     "NODE_EXTRA_CA_CERTS",
+    // A `cafile` in any npmrc would replace what Node trusts.
+    "npm_config_cafile",
     "CARGO_HTTP_CAINFO",
     "DENO_CERT",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
