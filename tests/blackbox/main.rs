@@ -25,6 +25,7 @@ mod library;
 mod lifetime;
 mod limits;
 mod mounts;
+mod network;
 mod options;
 mod policies;
 mod policy_input;
@@ -66,6 +67,7 @@ fn main() -> ExitCode {
         lifetime::tests(),
         limits::tests(),
         mounts::tests(),
+        network::tests(),
         options::tests(),
         policies::tests(),
         policy_input::tests(),

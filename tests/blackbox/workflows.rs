@@ -35,7 +35,7 @@ fn develop(world: &World, script: &str) -> String {
 }
 
 /// Installs the rustup and the toolchain that run the suite in the made-up home.
-fn install_rust(world: &World) {
+pub fn install_rust(world: &World) {
     let toolchain = world.in_home(".rustup/toolchains/borrowed");
     let bin = world.mkdir(&world.in_home(".cargo/bin"));
     for directory in ["bin", "lib"] {

@@ -57,6 +57,11 @@ const TEST: &[Need] = &[
     ("make", Program("make")),
     ("util-linux", Program("setpriv")),
     ("busybox-static", Program("busybox")),
+    ("curl", Program("curl")),
+    ("iproute2", Program("ip")),
+    ("openssl", Program("openssl")),
+    ("python3-pip", Program("pip")),
+    ("ca-certificates", File("/etc/ssl/certs/ca-certificates.crt")),
 ];
 
 /// QEMU and the kernels are absent: `guest` unpacks them into its cache.
@@ -70,7 +75,8 @@ const GUEST: &[Need] = &[
     ("libpam-systemd", Library("security/pam_systemd.so")),
 ];
 
-const BENCH: &[Need] = &[("bubblewrap", Program("bwrap")), ("git", Program("git"))];
+const BENCH: &[Need] =
+    &[("bubblewrap", Program("bwrap")), ("git", Program("git")), ("socat", Program("socat"))];
 
 impl Set {
     fn needs(self) -> &'static [Need] {

@@ -11,7 +11,7 @@ mod world;
 pub use developer::AUTHOR;
 pub use host::{Caller, Host, PATH, confined_processes_in, eventually, processes_in};
 pub use output::{Report, status_field};
-pub use run::Run;
+pub use run::{Run, Running};
 pub(crate) use suite::test;
 pub use suite::{Test, run};
 pub use terminal::Terminal;

@@ -113,7 +113,13 @@ impl<'a> Run<'a> {
     pub fn after_mounting(mut self, script: &str) -> Self {
         let script = format!("{script}\ncd \"$PWD\"\nexec \"$@\"");
         let unshare = ["unshare", "--mount", "--propagation", "private"];
-        self.prelude = owned(&[&unshare[..], &["sh", "-ec", &script, "sh"]].concat());
+        self.prelude.extend(owned(&[&unshare[..], &["sh", "-ec", &script, "sh"]].concat()));
+        self
+    }
+
+    /// Starts in the network namespace of another process, which takes root to enter.
+    pub fn in_network_of(mut self, process: Pid) -> Self {
+        self.prelude.extend(owned(&["nsenter", "--net", "--target", &process.to_string()]));
         self
     }
 

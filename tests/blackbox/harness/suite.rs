@@ -25,7 +25,7 @@ pub struct Test {
     local_callers: &'static [Caller],
     guest_callers: &'static [Caller],
     needs_root: bool,
-    tools: &'static [&'static str],
+    tools: Vec<&'static str>,
     needs_rustup: bool,
     alone: bool,
 }
@@ -39,7 +39,7 @@ impl Test {
             local_callers: &[Caller::Root, Caller::User],
             guest_callers: &[],
             needs_root: false,
-            tools: &[],
+            tools: Vec::new(),
             needs_rustup: false,
             alone: false,
         }
@@ -65,7 +65,7 @@ impl Test {
 
     /// Needs programs beyond a shell, coreutils and util-linux.
     pub fn needs(mut self, tools: &'static [&'static str]) -> Self {
-        self.tools = tools;
+        self.tools.extend(tools);
         self
     }
 

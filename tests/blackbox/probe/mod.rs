@@ -54,6 +54,10 @@ fn dispatch(args: &[&str]) -> Result<()> {
             sys::refuse_syscall(number.parse()?)?;
             bail!(Command::new(program).args(args).exec());
         }
+        ["without-netfilter", program, ref args @ ..] => {
+            sys::refuse_netfilter()?;
+            bail!(Command::new(program).args(args).exec());
+        }
         ["kill-during-start", times, program, ref args @ ..] => {
             kills::during_start(times.parse()?, Command::new(program).args(args))?;
         }

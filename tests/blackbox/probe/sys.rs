@@ -72,19 +72,35 @@ pub fn find_session_key(name: &str) -> io::Result<()> {
 
 /// Makes one system call fail with EPERM from now on, as a container's own filter would.
 pub fn refuse_syscall(number: u32) -> io::Result<()> {
-    let instruction = |code: u32, jf, k| libc::sock_filter {
+    refuse(&[(0, number)], libc::EPERM)
+}
+
+/// Makes netfilter's sockets fail from now on, as they do where its modules are absent.
+pub fn refuse_netfilter() -> io::Result<()> {
+    let socket = libc::SYS_socket.try_into().expect("a small number");
+    let [family, protocol] = [libc::AF_NETLINK, libc::NETLINK_NETFILTER].map(i32::cast_unsigned);
+    refuse(&[(0, socket), (16, family), (32, protocol)], libc::EPROTONOSUPPORT)
+}
+
+/// Fails each call whose `seccomp_data` has all of these values at these offsets.
+fn refuse(words: &[(u32, u32)], errno: i32) -> io::Result<()> {
+    let instruction = |code: u32, jt, k| libc::sock_filter {
         code: code.try_into().expect("BPF opcodes have 16 bits"),
-        jt: 0,
-        jf,
+        jt,
+        jf: 0,
         k,
     };
-    let mut filter = [
-        instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, number),
-        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::EPERM.cast_unsigned()),
-        instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
-    ];
-    let program = libc::sock_fprog { len: 4, filter: filter.as_mut_ptr() };
+    let require = |&(offset, value)| {
+        [
+            instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset),
+            instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, value),
+            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+        ]
+    };
+    let mut filter: Vec<_> = words.iter().flat_map(require).collect();
+    filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned()));
+    let len = filter.len().try_into().expect("a short filter");
+    let program = libc::sock_fprog { len, filter: filter.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true)?;
     // SAFETY: `program` describes `filter`, and the kernel copies both during the call.
     check(unsafe {
