@@ -44,6 +44,8 @@ enum Task {
     Tidy,
     /// Measure agentbox beside its peers
     Bench(bench::Options),
+    #[command(hide = true)]
+    BenchClient(bench::Client),
 }
 
 fn main() -> ExitCode {
@@ -54,22 +56,24 @@ fn main() -> ExitCode {
 }
 
 fn perform(task: Task) -> Result<ExitCode> {
-    let workspace = Workspace::locate()?;
+    // Not for every task: the benchmark's client runs in a sandbox, far from any checkout.
+    let workspace = Workspace::locate;
     match task {
         Task::Setup { sets } if sets.is_empty() => {
             setup::ensure(clap::ValueEnum::value_variants())?
         }
         Task::Setup { sets } => setup::ensure(&sets)?,
-        Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace)?.display()),
+        Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace()?)?.display()),
         Task::Run { args } => {
-            let agentbox = binaries::build(&workspace)?;
+            let agentbox = binaries::build(&workspace()?)?;
             let error = Command::new(&agentbox).args(args).exec();
             return Err(error).with_context(|| format!("cannot run {}", agentbox.display()));
         }
-        Task::Test(options) => test::run(&workspace, &options)?,
-        Task::Guest(options) => return guest::shell(&workspace, &options).map(ExitCode::from),
-        Task::Tidy => tidy::run(&workspace.root)?,
-        Task::Bench(options) => bench::run(&workspace, &options)?,
+        Task::Test(options) => test::run(&workspace()?, &options)?,
+        Task::Guest(options) => return guest::shell(&workspace()?, &options).map(ExitCode::from),
+        Task::Tidy => tidy::run(&workspace()?.root)?,
+        Task::Bench(options) => bench::run(&workspace()?, &options)?,
+        Task::BenchClient(client) => client.run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -53,8 +53,7 @@ impl Role {
 }
 
 impl Account {
-    /// Returns nothing if the caller cannot take that role. `agentbox` is copied, since the
-    /// checkout may be closed to other users.
+    /// Returns nothing if the caller cannot take that role.
     pub fn create(role: Role, agentbox: &Path) -> Result<Option<Self>> {
         let (uid, gid) = match (role, is_root()) {
             (Role::Root, false) => return Ok(None),
@@ -62,13 +61,19 @@ impl Account {
             _ => (geteuid().as_raw(), getegid().as_raw()),
         };
         let account = Self { uid, gid, directory: TempDir::with_prefix("agentbox-bench-")? };
-        let copy = account.directory.path().join("agentbox");
-        fs::copy(agentbox, &copy)?;
-        for path in [&copy, account.directory.path()] {
-            fs::set_permissions(path, Permissions::from_mode(0o755))?;
-        }
+        account.install(agentbox, "agentbox")?;
         account.create_home()?;
         Ok(Some(account))
+    }
+
+    /// Copies a program to where this user can run it, since the checkout may be closed to others.
+    pub fn install(&self, program: &Path, name: &str) -> Result<PathBuf> {
+        let copy = self.directory.path().join(name);
+        fs::copy(program, &copy)?;
+        for path in [&copy, self.directory.path()] {
+            fs::set_permissions(path, Permissions::from_mode(0o755))?;
+        }
+        Ok(copy)
     }
 
     /// Prepares a command line, split at spaces, to run as this user in the project.

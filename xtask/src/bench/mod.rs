@@ -1,13 +1,16 @@
 //! Measures agentbox beside its peers.
 
 mod account;
+mod network;
 mod startup;
 mod timing;
+mod traffic;
 
 use std::{fs, thread};
 
 use anyhow::Result;
 
+pub use self::traffic::Client;
 use crate::binaries;
 use crate::setup::{self, Set};
 use crate::workspace::Workspace;
@@ -16,7 +19,7 @@ use crate::workspace::Workspace;
 pub struct Options {
     /// What to measure [default: everything]
     suite: Option<Suite>,
-    /// How many times each contender is timed
+    /// How many times each contender of the start-up suite is timed
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
@@ -25,6 +28,8 @@ pub struct Options {
 enum Suite {
     /// The time to start and end a sandbox around `true`
     Startup,
+    /// The gateway's speed, and its memory under a thousand connections
+    Network,
 }
 
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
@@ -36,9 +41,14 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     for suite in if options.suite.is_some() { options.suite.as_slice() } else { all } {
         match suite {
             Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
+            Suite::Network => network::run(&agentbox)?,
         }
     }
     Ok(())
+}
+
+fn verdict(met: bool) -> &'static str {
+    if met { "met" } else { "missed" }
 }
 
 fn machine() -> Result<String> {

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use super::account::{Account, Role};
 use super::timing::{Quartiles, interleave};
+use super::verdict;
 use crate::process::Run as _;
 
 /// A name and a command line.
@@ -16,6 +17,10 @@ const AGENTBOX: Contender = ("agentbox", "agentbox exec -- /usr/bin/true");
 const DEV_POLICY: Contender =
     ("agentbox --policy dev", "agentbox exec --policy dev -- /usr/bin/true");
 
+/// Starts the gateway, and makes no connection.
+const ALLOWLIST: Contender =
+    ("agentbox --allow", "agentbox exec --allow example.com -- /usr/bin/true");
+
 /// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
 const BUBBLEWRAP: Contender = (
     "bubblewrap",
@@ -25,7 +30,7 @@ const BUBBLEWRAP: Contender = (
 );
 
 const CONTENDERS: &[Contender] =
-    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY];
+    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST];
 
 /// A bound on the ratio of two medians.
 struct Target {
@@ -40,6 +45,8 @@ const TARGETS: &[Target] = &[
     Target { role: Role::Root, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
     Target { role: Role::Ordinary, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Root, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
+    Target { role: Role::Ordinary, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
+    Target { role: Role::Root, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
 ];
 
 pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
@@ -72,7 +79,7 @@ fn report(role: Role, results: &[Quartiles]) {
         TARGETS.iter().filter(|target| target.role == role)
     {
         let ratio = median_of(subject) / median_of(peer);
-        let verdict = if ratio <= at_most { "met" } else { "missed" };
+        let verdict = verdict(ratio <= at_most);
         println!(
             "  target: {} at most {at_most:.2} x {}: {verdict} ({ratio:.2})",
             subject.0, peer.0

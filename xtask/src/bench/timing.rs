@@ -10,7 +10,6 @@ use crate::process::describe;
 
 const WARM_UP_ROUNDS: usize = 20;
 
-/// Wall-clock milliseconds.
 #[derive(Debug, PartialEq)]
 pub struct Quartiles {
     pub lower: f64,
@@ -20,14 +19,14 @@ pub struct Quartiles {
 
 impl Quartiles {
     /// By nearest rank, so `samples` may not be empty.
-    fn of(mut samples: Vec<f64>) -> Self {
+    pub fn of(mut samples: Vec<f64>) -> Self {
         samples.sort_by(f64::total_cmp);
         let quartile = |n: usize| samples[(samples.len() * n).div_ceil(4) - 1];
         Self { lower: quartile(1), median: quartile(2), upper: quartile(3) }
     }
 }
 
-/// Times each command `rounds` times, and fails if one run does not exit with status 0.
+/// Times each command `rounds` times, in milliseconds. Every run must exit with status 0.
 pub fn interleave(commands: &mut [Command], rounds: usize) -> Result<Vec<Quartiles>> {
     let mut samples = vec![Vec::with_capacity(rounds); commands.len()];
     for round in 0..WARM_UP_ROUNDS + rounds {
@@ -43,7 +42,7 @@ pub fn interleave(commands: &mut [Command], rounds: usize) -> Result<Vec<Quartil
 
 /// Rotates each round, and turns round after each full rotation. The kernel frees namespaces in
 /// the background at the next command's expense, so nobody should always follow the same peer.
-fn order(round: usize, count: usize) -> Vec<usize> {
+pub fn order(round: usize, count: usize) -> Vec<usize> {
     let mut order: Vec<_> = (0..count).collect();
     order.rotate_left(round % count);
     if (round / count) % 2 == 1 {
