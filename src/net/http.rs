@@ -21,6 +21,7 @@ use super::{
     connection::{Connection, HEAD_TIME_LIMIT, MAX_HEAD},
     dial::{Dialled, Failure, Forwarding, Traffic},
     framing::Ambiguity,
+    frugal::frugal,
     journal::{Kind, Record},
     refusal::Refusal,
     relay::{Meter, Stream},
@@ -157,7 +158,7 @@ impl Session {
             Some(first) => first,
             None => self.dial().await,
         }?;
-        let stream = TokioIo::new(stream);
+        let stream = TokioIo::new(frugal(stream, &self.connection.context.slots));
         let sender = if self.version == Version::One {
             let mut builder = client::http1::Builder::new();
             builder.preserve_header_case(true).max_buf_size(MAX_HEAD).max_headers(MAX_HEADERS);
@@ -398,6 +399,7 @@ async fn tunnel(connection: Rc<Connection>, record: Record, client: OnUpgrade, s
 
 /// Serves the client until it leaves. With `keeps_alive` off, for one request.
 pub(super) async fn serve(session: Session, client: impl Stream, keeps_alive: bool) {
+    let client = frugal(client, &session.connection.context.slots);
     let session = Rc::new(session);
     let service = service_fn(|request| Box::pin(Rc::clone(&session).answer(request)));
     let served = if session.version == Version::One {

@@ -10,6 +10,7 @@ mod context;
 mod dial;
 mod explicit;
 mod framing;
+mod frugal;
 mod handle;
 mod http;
 pub(crate) mod inside;

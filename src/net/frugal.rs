@@ -1,0 +1,47 @@
+//! Keeps hyper's buffers small while many connections are open.
+//!
+//! hyper doubles a connection's buffer whenever a read fills it, and an idle connection keeps it.
+
+use std::{
+    io,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use tokio::io::{AsyncRead, ReadBuf};
+
+use super::{context::Slots, relay::Stream};
+
+/// Up to this many connections read as much as they can, which is faster.
+const FEW: usize = 64;
+
+/// Less than the buffer that hyper starts with.
+const SMALL_READ: usize = 4 << 10;
+
+struct Frugal<R> {
+    reader: R,
+    slots: &'static Slots,
+}
+
+pub(super) fn frugal(stream: impl Stream, slots: &'static Slots) -> impl Stream {
+    let (reader, writer) = tokio::io::split(stream);
+    tokio::io::join(Frugal { reader, slots }, writer)
+}
+
+impl<R: AsyncRead + Unpin> AsyncRead for Frugal<R> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        task: &mut Context,
+        buffer: &mut ReadBuf,
+    ) -> Poll<io::Result<()>> {
+        if self.slots.open() <= FEW {
+            return Pin::new(&mut self.reader).poll_read(task, buffer);
+        }
+        let size = buffer.remaining().min(SMALL_READ);
+        let mut part = ReadBuf::new(buffer.initialize_unfilled_to(size));
+        ready!(Pin::new(&mut self.reader).poll_read(task, &mut part))?;
+        let count = part.filled().len();
+        buffer.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
