@@ -81,6 +81,12 @@ impl Error {
         self
     }
 
+    /// For a message that starts with the name of a field: names the one that holds that.
+    pub(crate) fn within_field(mut self, parent: impl fmt::Display) -> Self {
+        self.message = format!("{parent}.{}", self.message);
+        self
+    }
+
     /// What the error means for the command.
     pub fn kind(&self) -> ErrorKind {
         self.kind

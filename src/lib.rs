@@ -15,7 +15,7 @@
 //! }
 //! ```
 
-// Public for the binary in `src/bin` alone, and no part of the API.
+// This and `oci` are public for the binaries in `src/bin` alone, and no part of the API.
 #[doc(hidden)]
 pub mod cli;
 mod confine;
@@ -25,6 +25,8 @@ mod error;
 pub mod fuzzing;
 mod host;
 mod net;
+#[doc(hidden)]
+pub mod oci;
 mod plan;
 mod policy;
 mod report;

@@ -11,6 +11,19 @@ use crate::{
     report::FAILURE_STATUS,
 };
 
+/// What an engine would start with, if it had been given this program as its runtime.
+const RUNC_WORDS: [&str; 9] = [
+    "--root",
+    "--log",
+    "--log-format",
+    "--systemd-cgroup",
+    "--rootless",
+    "--debug",
+    "create",
+    "delete",
+    "features",
+];
+
 pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
     let is_help = matches!(error.kind(), ErrorKind::DisplayHelp | ErrorKind::DisplayVersion);
     if is_help || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand {
@@ -35,6 +48,11 @@ pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
 }
 
 fn one_line(error: &clap::Error, args: &[OsString]) -> Error {
+    let first = args.get(1).and_then(|arg| arg.to_str()?.split('=').next()).unwrap_or_default();
+    if RUNC_WORDS.contains(&first) {
+        return Error::input(format!("`{first}` belongs to runc's command line"))
+            .with_remedy("the OCI runtime is the program agentbox-oci");
+    }
     let context = |kind| error.get(kind).map(ToString::to_string).filter(|text| !text.is_empty());
     let own = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Error>());
     if let (Some(own), Some(option)) = (own, context(ContextKind::InvalidArg)) {

@@ -9,34 +9,42 @@ use std::{
 
 use nix::sys::signal::SigSet;
 use rustix::{
+    fs::{Access, AtFlags, CWD, FileType, accessat, stat},
+    io::Errno,
     process::{self, Pid, setrlimit},
     thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
     time::{ClockId, clock_gettime},
 };
 
 use crate::{
-    error::{Error, Result, Step},
+    error::{Error, Result, Step, describe},
     plan::{Process, Rlimit, variable_name},
-    seccomp::{Extras, Program},
+    seccomp::{self, Extras},
     sys::{
         self,
         process::{StringArray, execute},
     },
 };
 
-/// All that those steps need, made beforehand because they must not allocate.
-pub(crate) struct Command {
-    /// Where the program may be, in the order of `PATH`.
+/// What is to be executed, made beforehand because the last steps must not allocate.
+pub(crate) struct Program {
+    name: OsString,
+    /// Where it may be, in the order of `PATH`.
     candidates: Vec<CString>,
     args: StringArray,
     env: StringArray,
     rlimits: Vec<Rlimit>,
+    token: [u64; 2],
+}
+
+/// A program as a sandbox's reaper starts it.
+pub(crate) struct Command {
+    program: Program,
     /// The number of cores to bind it to.
     cores: Option<u64>,
     /// The filter that hands refusals to a listener, and the one that answers them itself.
     notifying_filter: Vec<u8>,
     plain_filter: Vec<u8>,
-    token: [u64; 2],
     is_traced: bool,
 }
 
@@ -85,28 +93,17 @@ fn bind_to_cores(count: u64) -> rustix::io::Result<()> {
     sched_setaffinity(None, &chosen)
 }
 
-impl Command {
-    pub(crate) fn new(
-        process: &Process,
-        rlimits: Vec<Rlimit>,
-        cores: Option<u64>,
-        mut filter: Program,
-        extras: &Extras,
-    ) -> Result<Self> {
-        let program =
+impl Program {
+    pub(crate) fn new(process: &Process, rlimits: Vec<Rlimit>, token: [u64; 2]) -> Result<Self> {
+        let name =
             process.args.first().ok_or_else(|| Error::input("there is no command to run"))?;
-        let plain_filter = filter.to_bytes();
-        filter.notify_refusals();
         Ok(Self {
-            candidates: candidates(program, &process.env)?,
+            name: name.clone(),
+            candidates: candidates(name, &process.env)?,
             args: process.args.iter().map(c_string).collect::<Result<_>>()?,
             env: process.env.iter().map(c_string).collect::<Result<_>>()?,
             rlimits,
-            cores,
-            notifying_filter: filter.to_bytes(),
-            plain_filter,
-            token: extras.token,
-            is_traced: !extras.traced.is_empty(),
+            token,
         })
     }
 
@@ -120,6 +117,73 @@ impl Command {
         Ok(Self { env: kept.chain(variables.iter().map(c_string)).collect::<Result<_>>()?, ..self })
     }
 
+    /// Fails now if executing it would, in the words that container engines look for.
+    pub(crate) fn found(self) -> Result<Self> {
+        let check = |path: &CString| match FileType::from_raw_mode(stat(path)?.st_mode) {
+            FileType::RegularFile => accessat(CWD, path, Access::EXEC_OK, AtFlags::EACCESS)
+                .or_else(|errno| match errno {
+                    // A filter around the runtime may not know the call.
+                    Errno::NOSYS | Errno::PERM => Ok(()),
+                    errno => Err(errno),
+                }),
+            _ => Err(Errno::ACCESS),
+        };
+        let results: Vec<_> = self.candidates.iter().map(check).collect();
+        let problem = match results[..] {
+            _ if results.contains(&Ok(())) => return Ok(self),
+            [Err(errno)] if self.name.as_bytes().contains(&b'/') => describe(&errno.into()),
+            _ => "executable file not found in $PATH: no such file or directory".to_owned(),
+        };
+        Err(Error::setup(format!("exec: \"{}\": {problem}", self.name.display())))
+    }
+
+    pub(crate) fn set_limits(&self) -> rustix::io::Result<()> {
+        self.rlimits.iter().try_for_each(|&Rlimit { resource, soft, hard }| {
+            setrlimit(
+                resource.kernel_name(),
+                process::Rlimit { current: Some(soft), maximum: Some(hard) },
+            )
+        })
+    }
+
+    /// Searches as a shell does: a file that cannot be executed counts only if none can.
+    pub(crate) fn execute(&self) -> io::Error {
+        let mut most_telling = io::Error::from_raw_os_error(libc::ENOENT);
+        for path in &self.candidates {
+            let error = execute(path, &self.args, &self.env, self.token);
+            match error.raw_os_error() {
+                Some(libc::ENOENT | libc::ENOTDIR) => {}
+                Some(libc::EACCES) => most_telling = error,
+                _ => return error,
+            }
+        }
+        most_telling
+    }
+}
+
+impl Command {
+    pub(crate) fn new(
+        process: &Process,
+        rlimits: Vec<Rlimit>,
+        cores: Option<u64>,
+        mut filter: seccomp::Program,
+        extras: &Extras,
+    ) -> Result<Self> {
+        let plain_filter = filter.to_bytes();
+        filter.notify_refusals();
+        Ok(Self {
+            program: Program::new(process, rlimits, extras.token)?,
+            cores,
+            notifying_filter: filter.to_bytes(),
+            plain_filter,
+            is_traced: !extras.traced.is_empty(),
+        })
+    }
+
+    pub(crate) fn with_variables(self, variables: &[String]) -> Result<Self> {
+        Ok(Self { program: self.program.with_variables(variables)?, ..self })
+    }
+
     /// Starts the command in a process group of its own, in the foreground of a terminal on stdin.
     ///
     /// Until it executes, the child shares our memory and descriptors. So it can hand back the
@@ -129,10 +193,10 @@ impl Command {
         let mut failure = None;
         let pid = sys::process::vfork(0, &mut || {
             failure = Some(match self.confine(has_terminal, &mut listener) {
-                Ok(()) => Failure::Execute(self.execute()),
+                Ok(()) => Failure::Execute(self.program.execute()),
                 Err(failure) => failure,
             });
-            sys::process::exit_with_token(1, self.token)
+            sys::process::exit_with_token(1, self.program.token)
         })
         .step("start the command's process")?;
         match failure {
@@ -141,6 +205,7 @@ impl Command {
             Some(Failure::Execute(cause)) => Ok(Spawned::NotExecuted {
                 errno: cause.raw_os_error().unwrap_or(libc::ENOEXEC),
                 program_exists: self
+                    .program
                     .candidates
                     .iter()
                     .any(|path| Path::new(OsStr::from_bytes(path.as_bytes())).exists()),
@@ -162,10 +227,7 @@ impl Command {
         if let Some(count) = self.cores {
             bind_to_cores(count).map_err(failed("bind the command to its cores"))?;
         }
-        for &Rlimit { resource, soft, hard } in &self.rlimits {
-            let limit = process::Rlimit { current: Some(soft), maximum: Some(hard) };
-            setrlimit(resource.kernel_name(), limit).map_err(failed("set a resource limit"))?;
-        }
+        self.program.set_limits().map_err(failed("set a resource limit"))?;
         if self.is_traced {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
@@ -175,22 +237,8 @@ impl Command {
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EMFILE)) => {
                 sys::security::load_filter(&self.plain_filter)
             }
-            loaded => loaded.map(|fd| *listener = Some(fd)),
+            loaded => loaded.map(|fd| *listener = fd),
         }
         .map_err(failed("load the system call filter"))
-    }
-
-    /// Searches as a shell does: a file that cannot be executed counts only if none can.
-    fn execute(&self) -> io::Error {
-        let mut most_telling = io::Error::from_raw_os_error(libc::ENOENT);
-        for path in &self.candidates {
-            let error = execute(path, &self.args, &self.env, self.token);
-            match error.raw_os_error() {
-                Some(libc::ENOENT | libc::ENOTDIR) => {}
-                Some(libc::EACCES) => most_telling = error,
-                _ => return error,
-            }
-        }
-        most_telling
     }
 }

@@ -10,11 +10,11 @@ use std::{
 };
 
 use rustix::{
-    process::{Gid, Pid, Uid, getegid, geteuid},
-    thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid},
+    process::{Pid, getegid, geteuid},
+    thread::set_thread_groups,
 };
 
-use super::{mount, procfs::Procfs};
+use super::{mount, privileges, procfs::Procfs};
 use crate::{
     error::{Error, Result, Step},
     plan::{Access, Bind, Ids, Plan},
@@ -191,18 +191,19 @@ impl Available {
 
     /// A user namespace that, on a mount, shows the files of `owner` as those of `user`.
     fn swap(&self, owner: Ids, user: Ids, procfs: &Procfs) -> io::Result<OwnedFd> {
-        // A process that has exited keeps its namespace until it is reaped.
-        let pid = sys::process::vfork(libc::CLONE_NEWUSER, &mut || {})?;
-        let namespace = write_maps(
-            procfs,
-            &pid.to_string(),
-            &map_with(&self.uids, owner.uid, user.uid),
-            &map_with(&self.gids, owner.gid, user.gid),
-        )
-        .and_then(|()| procfs.open_namespace(&pid.to_string(), "user"));
-        sys::process::reap(pid)?;
-        Ok(namespace?.into())
+        let uids = map_with(&self.uids, owner.uid, user.uid);
+        empty_namespace(procfs, &uids, &map_with(&self.gids, owner.gid, user.gid))
     }
+}
+
+/// A user namespace that has these maps and no process.
+pub(super) fn empty_namespace(procfs: &Procfs, uids: &str, gids: &str) -> io::Result<OwnedFd> {
+    // A process that has exited keeps its namespace until it is reaped.
+    let pid = sys::process::vfork(libc::CLONE_NEWUSER, &mut || {})?;
+    let namespace = write_maps(procfs, &pid.to_string(), uids, gids)
+        .and_then(|()| procfs.open_namespace(&pid.to_string(), "user"));
+    sys::process::reap(pid)?;
+    Ok(namespace?.into())
 }
 
 /// Maps `from` to `to`, and every other id to itself: the kernel lets nobody write a file whose
@@ -252,10 +253,8 @@ impl HostUser {
         if self.role == Role::Caller {
             return Ok(());
         }
-        let (uid, gid) = (Uid::from_raw(inside.uid), Gid::from_raw(inside.gid));
         set_thread_groups(&[]).step("drop the caller's groups")?;
-        set_thread_res_gid(gid, gid, gid).step("set the group id")?;
-        set_thread_res_uid(uid, uid, uid).step("set the user id")
+        privileges::change_ids(inside)
     }
 }
 

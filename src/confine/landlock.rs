@@ -46,28 +46,46 @@ pub(crate) enum Grant {
 }
 
 /// Rules that gather as the root is built. With no Landlock, they gather nothing.
-pub(crate) struct Rules(Option<(RulesetCreated, ABI)>);
+pub(crate) struct Rules(Option<(RulesetCreated, ABI)>, Fence);
+
+/// What the rules are about.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fence {
+    /// Signals and Unix sockets too, which then reach only what the same process has started.
+    Everything,
+    /// For a container, whose processes are started one by one and must reach each other.
+    Files,
+}
+
+impl Fence {
+    fn handled(self, abi: ABI) -> BitFlags<AccessFs> {
+        match self {
+            Self::Everything => AccessFs::from_all(abi),
+            Self::Files => AccessFs::from_all(abi) & !AccessFs::ResolveUnix,
+        }
+    }
+}
 
 fn failed(error: RulesetError) -> Error {
     Error::setup(format!("cannot apply Landlock: {error}"))
 }
 
 impl Rules {
-    pub(crate) fn new(abi: Abi) -> Result<Self> {
+    pub(crate) fn new(abi: Abi, fence: Fence) -> Result<Self> {
         if abi.0 == 0 {
-            return Ok(Self(None));
+            return Ok(Self(None, fence));
         }
         let abi = ABI::from(abi.0.cast_signed());
         // By default the crate drops in silence whatever the kernel lacks.
         let mut ruleset = Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
-            .handle_access(AccessFs::from_all(abi))
+            .handle_access(fence.handled(abi))
             .map_err(failed)?;
         let scopes = Scope::from_all(abi);
-        if !scopes.is_empty() {
+        if fence == Fence::Everything && !scopes.is_empty() {
             ruleset = ruleset.scope(scopes).map_err(failed)?;
         }
-        Ok(Self(Some((ruleset.create().map_err(failed)?, abi))))
+        Ok(Self(Some((ruleset.create().map_err(failed)?, abi)), fence))
     }
 
     pub(crate) fn allow(&mut self, place: BorrowedFd, grant: Grant) -> Result<()> {
@@ -82,11 +100,10 @@ impl Rules {
             Grant::Write if file_type == FileType::Socket => BitFlags::all(),
             Grant::Write => !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix),
         };
-        access &= if file_type == FileType::Directory {
-            AccessFs::from_all(*abi)
-        } else {
-            AccessFs::from_file(*abi)
-        };
+        access &= self.1.handled(*abi);
+        if file_type != FileType::Directory {
+            access &= AccessFs::from_file(*abi);
+        }
         ruleset.add_rule(PathBeneath::new(place, access)).map(drop).map_err(failed)
     }
 

@@ -4,6 +4,7 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+    path::Path,
 };
 
 use rustix::{
@@ -21,14 +22,14 @@ use crate::{
     sys::fs::{Depth, open_exact, restrict_mount},
 };
 
-pub(super) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
+pub(crate) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
 pub(super) const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
 pub(super) const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 /// On every mount but those of devices.
-pub(super) const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
+pub(crate) const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 
 /// A detached mount of a new file system. An option with an empty value is a flag.
-pub(super) fn create(
+pub(crate) fn create(
     kind: &str,
     options: &[(&str, &str)],
     attributes: MountAttrFlags,
@@ -46,12 +47,26 @@ pub(super) fn create(
 }
 
 /// A detached copy of what `place` refers to, with all that is mounted beneath it.
-pub(super) fn clone_tree(place: impl AsFd) -> io::Result<OwnedFd> {
-    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+pub(crate) fn clone_tree(place: impl AsFd) -> io::Result<OwnedFd> {
+    clone_to_depth(place, Depth::Recursive)
+}
+
+pub(super) fn clone_to_depth(place: impl AsFd, depth: Depth) -> io::Result<OwnedFd> {
+    let mut flags = OpenTreeFlags::OPEN_TREE_CLONE
         | OpenTreeFlags::OPEN_TREE_CLOEXEC
-        | OpenTreeFlags::AT_EMPTY_PATH
-        | OpenTreeFlags::AT_RECURSIVE;
+        | OpenTreeFlags::AT_EMPTY_PATH;
+    flags.set(OpenTreeFlags::AT_RECURSIVE, matches!(depth, Depth::Recursive));
     Ok(open_tree(place, c"", flags)?)
+}
+
+/// The host's node at `path`, if it is the device that it should be.
+pub(super) fn open_device(path: &Path, kind: FileType, numbers: u64) -> io::Result<OwnedFd> {
+    let node = open_exact(path)?;
+    let stat = fstat(&node)?;
+    if FileType::from_raw_mode(stat.st_mode) != kind || stat.st_rdev != numbers {
+        return Err(io::Error::other("it is not the device that it should be"));
+    }
+    Ok(node)
 }
 
 /// A detached copy of a bind's source, if that is still the file that the plan checked.
@@ -79,7 +94,7 @@ pub(super) fn restrict(
     restrict_mount(tree, attributes, Depth::Recursive, id_map)
 }
 
-pub(super) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
+pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
     let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
     Ok(move_mount(tree, c"", place, c"", flags)?)
 }

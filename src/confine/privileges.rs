@@ -1,54 +1,102 @@
-//! Capabilities, and the ways of regaining them.
+//! Ids and capabilities, and the ways of regaining them.
 
-use caps::{CapSet, Capability, CapsHashSet, errors::CapsError};
-use rustix::thread::{
-    CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets, set_capabilities,
-    set_capabilities_secure_bits, set_no_new_privs,
+use rustix::{
+    fs::Mode,
+    io::Errno,
+    process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior, umask},
+    thread::{
+        CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets, capabilities,
+        clear_ambient_capability_set, configure_capability_in_ambient_set, set_capabilities,
+        set_capabilities_secure_bits, set_keep_capabilities, set_no_new_privs, set_thread_groups,
+        set_thread_res_gid, set_thread_res_uid,
+    },
 };
 
 use crate::{
-    error::{Error, Result, Step},
+    error::{Result, Step},
+    plan::{Capabilities, Ids, Plan, Process, setup::Login},
     sys,
 };
 
-fn failed(error: CapsError) -> Error {
-    Error::setup(format!("cannot drop capabilities: {error}"))
+pub(crate) fn change_ids(Ids { uid, gid }: Ids) -> Result<()> {
+    let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+    set_thread_res_gid(gid, gid, gid).step("set the group id")?;
+    set_thread_res_uid(uid, uid, uid).step("set the user id")
 }
 
-/// Leaves exactly `names` in all five sets, where they survive `execve` and nothing can add to them.
-pub(crate) fn drop_all_but(names: &[String]) -> Result<()> {
-    let keep: CapsHashSet = names
-        .iter()
-        .map(|name| name.parse::<Capability>())
-        .collect::<Result<_, _>>()
-        .map_err(failed)?;
-    // With `-u 0`, uid 0 must be a number like any other.
-    set_capabilities_secure_bits(Bits::NO_ROOT | Bits::NO_ROOT_LOCKED)
-        .step("lock the secure bits")?;
-    sys::security::narrow_bounding_set(keep.iter().map(Capability::bitmask).sum())
-        .step("clear the bounding set")?;
-    set_usable(&keep)?;
-    // A new user namespace starts with an empty ambient set.
-    keep.iter()
-        .try_for_each(|&capability| caps::raise(None, CapSet::Ambient, capability))
-        .map_err(failed)?;
-    set_no_new_privs(true).step("set no_new_privs")
-}
-
-/// Gives up what [`drop_all_but`] kept for the command's sake.
-pub(crate) fn drop_remaining() -> Result<()> {
-    set_usable(&CapsHashSet::new())
-}
-
-fn set_usable(keep: &CapsHashSet) -> Result<()> {
-    let set = CapabilitySet::from_bits_retain(keep.iter().map(Capability::bitmask).sum());
-    set_capabilities(None, CapabilitySets { effective: set, permitted: set, inheritable: set })
+fn set_usable(effective: u64, permitted: u64, inheritable: u64) -> Result<()> {
+    let [effective, permitted, inheritable] =
+        [effective, permitted, inheritable].map(CapabilitySet::from_bits_retain);
+    set_capabilities(None, CapabilitySets { effective, permitted, inheritable })
         .step("drop capabilities")
 }
 
+/// Leaves the process exactly the capabilities that its plan has, and in a container its ids.
+pub(super) fn assume(process: &Process, loads_filter: bool) -> Result<()> {
+    let Capabilities { bounding, effective, permitted, inheritable, ambient } =
+        process.capabilities;
+    let attributes = &process.attributes;
+    match attributes.login {
+        // With `-u 0`, uid 0 must be a number like any other.
+        None => set_capabilities_secure_bits(Bits::NO_ROOT | Bits::NO_ROOT_LOCKED)
+            .step("lock the secure bits")?,
+        // Nothing can become inheritable once it has left the bounding set.
+        Some(_) => {
+            let held = capabilities(None).step("read the capabilities")?;
+            set_usable(held.effective.bits(), held.permitted.bits(), inheritable)?;
+        }
+    }
+    sys::security::narrow_bounding_set(bounding).step("clear the bounding set")?;
+    attributes.login.iter().try_for_each(|login| log_in(process.user, login))?;
+    // Without no_new_privs, loading a filter takes this. `execve` works the sets out afresh from
+    // the other three, so the program never has it.
+    let until_exec = if loads_filter && attributes.may_gain_privileges {
+        CapabilitySet::SYS_ADMIN.bits()
+    } else {
+        0
+    };
+    set_usable(effective | until_exec, permitted | until_exec, inheritable)?;
+    clear_ambient_capability_set().step("clear the ambient capabilities")?;
+    let mut raised = (0..64)
+        .map(|number| 1 << number)
+        .filter(|bit| ambient & bit != 0)
+        .map(CapabilitySet::from_bits_retain);
+    raised
+        .try_for_each(|one| configure_capability_in_ambient_set(one, true))
+        .step("raise an ambient capability")?;
+    if attributes.may_gain_privileges {
+        Ok(())
+    } else {
+        set_no_new_privs(true).step("set no_new_privs")
+    }
+}
+
+fn log_in(ids: Ids, login: &Login) -> Result<()> {
+    let groups: Vec<_> = login.groups.iter().map(|&gid| Gid::from_raw_unchecked(gid)).collect();
+    match set_thread_groups(&groups) {
+        // A user namespace that an ordinary user has mapped alone lets nobody change groups.
+        Err(Errno::PERM) if login.groups.iter().all(|&gid| gid == ids.gid) => {}
+        other => other.step("set process.user.additionalGids")?,
+    }
+    umask(Mode::from(login.umask & 0o777));
+    set_keep_capabilities(true).step("keep capabilities")?;
+    change_ids(ids).map_err(|error| error.within("process.user"))?;
+    // A change of ids resets it to what a sysctl says.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
+    set_keep_capabilities(false).step("keep capabilities")
+}
+
+/// Gives up what [`assume`] kept for the command's sake.
+pub(crate) fn drop_remaining() -> Result<()> {
+    set_usable(0, 0, 0)
+}
+
 /// Leaves the caller's session key ring. Returns a warning if it has to stay.
-pub(crate) fn leave_keyring(calls_are_refused: bool) -> Result<Option<String>> {
-    match sys::security::join_new_keyring() {
+pub(super) fn leave_keyring<L>(plan: &Plan<L>) -> Result<Option<String>> {
+    let is_sandbox = plan.process.attributes.login.is_none();
+    let calls_are_refused =
+        is_sandbox && plan.seccomp.profile.is_none() && plan.seccomp.allow.is_empty();
+    match if plan.setup.keeps_keyring { Ok(()) } else { sys::security::join_new_keyring() } {
         Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(None),
         // A user may have only 200 keys, and a container around us may refuse the call.
         Err(error) if calls_are_refused => Ok(Some(format!(

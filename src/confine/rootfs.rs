@@ -248,14 +248,8 @@ impl<'a> Builder<'a> {
 
     fn device(&mut self, path: &Path, numbers: u64) -> Result<()> {
         let clone = || -> io::Result<_> {
-            let node = open_exact(path)?;
-            let stat = fs::fstat(&node)?;
-            if FileType::from_raw_mode(stat.st_mode) != FileType::CharacterDevice
-                || stat.st_rdev != numbers
-            {
-                return Err(io::Error::other("it is not the device that it should be"));
-            }
-            let tree = mount::clone_tree(node)?;
+            let tree =
+                mount::clone_tree(mount::open_device(path, FileType::CharacterDevice, numbers)?)?;
             // A device can be written on a read-only mount. Its mode and owner cannot.
             restrict_mount(tree.as_fd(), NO_SUID | NO_EXEC | READ_ONLY, Depth::Top, None)?;
             Ok(tree)
@@ -419,14 +413,29 @@ impl<'a> Builder<'a> {
             restrict_mount(mount.as_fd(), READ_ONLY, Depth::Top, None)
                 .step("make the root read-only")?;
         }
-        // With both arguments the same, the old root ends up on top of the new, and needs no directory.
-        fchdir(&self.root).and_then(|()| pivot_root(".", ".")).step("pivot into the sandbox's root").map_err(|error| {
-            error.with_remedy("the caller's root must be a mount of its own, which an initramfs or a chroot is not")
-        })?;
-        unmount(".", UnmountFlags::DETACH).step("detach the host's root")?;
+        pivot_into(&self.root, false)?;
         let proc = self.proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
         Ok(Rootfs { proc, empty: self.empty, warnings: self.warnings, scratch: self.scratch })
     }
+}
+
+/// Makes `root` the root, and detaches the old one, whose mounts may still be peers of the host's.
+pub(super) fn pivot_into(root: &OwnedFd, has_peers: bool) -> Result<()> {
+    let old_root =
+        has_peers.then(|| open_exact("/".as_ref())).transpose().step("open the host's root")?;
+    // With both arguments the same, the old root ends up on top of the new, and needs no directory.
+    fchdir(root).and_then(|()| pivot_root(".", ".")).step("pivot into the sandbox's root").map_err(|error| {
+        error.with_remedy("the caller's root must be a mount of its own, which an initramfs or a chroot is not")
+    })?;
+    if let Some(old_root) = old_root {
+        // Or the unmount would reach the host too.
+        fchdir(old_root)
+            .and_then(|()| {
+                mount_change(".", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
+            })
+            .step("part from the host's mounts")?;
+    }
+    unmount(".", UnmountFlags::DETACH).step("detach the host's root")
 }
 
 /// Keeps `pins` from being renamed or removed, and returns the mount that the command will see.
@@ -460,5 +469,7 @@ pub(crate) fn change_directory(dir: &Path) -> Result<()> {
         // The kernel's answer for a directory outside the root starts with "(unreachable)".
         .and_then(|cwd| if cwd.as_bytes().starts_with(b"/") { Ok(()) } else { Err(Errno::XDEV) })
         .step(format_args!("start in {}", dir.display()))
-        .map_err(|error| error.with_remedy("give -w a directory that exists inside the sandbox"))
+        .map_err(|error| {
+            error.with_remedy("give -w, or process.cwd, a directory that exists inside")
+        })
 }

@@ -1,6 +1,6 @@
 //! The host's users and groups, from its files: a static binary cannot load NSS modules.
 
-use std::{fs, path::PathBuf};
+use std::path::PathBuf;
 
 use crate::plan::Ids;
 
@@ -14,7 +14,7 @@ pub(crate) struct Account {
 pub(crate) struct Accounts(String);
 
 impl Accounts {
-    pub(super) fn read() -> Self {
+    pub(crate) fn read() -> Self {
         Self(read_lossy("/etc/passwd"))
     }
 
@@ -42,7 +42,9 @@ pub(crate) fn group_id(name: &str) -> Option<u32> {
     line.split(':').nth(2)?.parse().ok()
 }
 
-/// A host without the file simply has no names.
+/// A root without the file simply has no names. In a container, the file is the image's.
 fn read_lossy(path: &str) -> String {
-    String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
+    const MAX_BYTES: u64 = 16 << 20;
+    String::from_utf8_lossy(&super::read_untrusted(path.as_ref(), MAX_BYTES).unwrap_or_default())
+        .into_owned()
 }

@@ -3,8 +3,10 @@
 pub(crate) mod accounts;
 pub(crate) mod dirs;
 pub(crate) mod git;
+pub(crate) mod modules;
 pub(crate) mod obeyed;
 pub(crate) mod paths;
+pub(crate) mod processes;
 pub(crate) mod secrets;
 pub(crate) mod system;
 pub(crate) mod toolchains;
@@ -112,4 +114,27 @@ pub(crate) fn kernel_version() -> (u32, u32) {
     let mut numbers =
         release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().unwrap_or(0));
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
+/// Who the caller is outside its user namespace, by the text of its `uid_map`.
+pub(crate) fn outer_uid(map: &str) -> u32 {
+    let uid = rustix::process::geteuid().as_raw();
+    let through = |line: &str| {
+        let [inside, outside, size] =
+            line.split_whitespace().map(str::parse::<u32>).collect::<Result<Vec<_>, _>>().ok()?[..]
+        else {
+            return None;
+        };
+        uid.checked_sub(inside).filter(|&offset| offset < size).map(|offset| outside + offset)
+    };
+    map.lines().find_map(through).unwrap_or(uid)
+}
+
+/// Whether the caller is root to the kernel, and not only in a user namespace.
+pub(crate) fn is_real_root() -> bool {
+    // The kernel gives its first user namespace this number.
+    const INITIAL: u64 = 0xefff_fffd;
+    rustix::process::geteuid().is_root()
+        && rustix::fs::stat("/proc/self/ns/user")
+            .map_or(true, |namespace| namespace.st_ino == INITIAL)
 }

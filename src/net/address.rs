@@ -104,7 +104,9 @@ impl Routes {
             route.bytes(libc::RTA_DST, &octets);
         });
         match self.0.request(&query) {
-            Ok(route) => Ok(route.get(TYPE_OFFSET) != Some(&libc::RTN_UNICAST)),
+            Ok(routes) => {
+                Ok(routes.iter().any(|route| route.get(TYPE_OFFSET) != Some(&libc::RTN_UNICAST)))
+            }
             // No route, a blackhole, a prohibition, or no IPv6: a company proxy may still get there.
             Err(error)
                 if matches!(

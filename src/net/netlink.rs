@@ -1,12 +1,14 @@
-//! Just enough of netlink to configure one interface and one nftables chain.
+//! Just enough of netlink to configure interfaces, routes and one nftables chain.
 
 use std::{io, os::fd::OwnedFd};
 
+use rustix::buffer::spare_capacity;
 use rustix::net::{
     AddressFamily, Protocol, RecvFlags, SendFlags, SocketFlags, SocketType, recv, send, socket_with,
 };
 
 pub(crate) const ACKNOWLEDGE: u16 = 0x4;
+pub(crate) const DUMP: u16 = 0x300;
 pub(crate) const CREATE: u16 = 0x400;
 pub(crate) const APPEND: u16 = 0x800;
 
@@ -76,23 +78,45 @@ impl Socket {
         )?))
     }
 
-    /// Sends `messages`, and returns the body of the last answer. Any error among them is the result.
-    pub(crate) fn request(&self, messages: &Writer) -> io::Result<Vec<u8>> {
+    /// Sends `messages`, and returns the body of each answer. Any error among them is the result.
+    pub(crate) fn request(&self, messages: &Writer) -> io::Result<Vec<Vec<u8>>> {
         send(&self.0, &messages.0, SendFlags::empty())?;
-        // The kernel has done the work, and queued its answers, by the time that `send` returns.
-        let mut result = Err(io::ErrorKind::UnexpectedEof.into());
-        let mut first_error = None;
-        let mut buffer = [0; 1024];
-        while let Ok((count, _)) = recv(&self.0, &mut buffer, RecvFlags::DONTWAIT) {
-            let Some((header, body)) = buffer[..count].split_first_chunk::<HEADER_LENGTH>() else {
-                break;
-            };
-            let is_status = u16::from_ne_bytes([header[4], header[5]]) == ERROR;
-            match body.first_chunk().map(|status| i32::from_ne_bytes(*status)) {
-                Some(status @ ..0) if is_status => first_error = first_error.or(Some(-status)),
-                _ => result = Ok(body.to_vec()),
+        let (mut answers, mut first_error) = (Vec::new(), None);
+        let mut buffer = Vec::with_capacity(8192);
+        // The kernel does the work, and queues its answers, within `send` and each `recv`.
+        while recv(&self.0, spare_capacity(&mut buffer), RecvFlags::DONTWAIT).is_ok() {
+            let mut rest = buffer.as_slice();
+            while let Some(&[l0, l1, l2, l3, k0, k1, ..]) = rest.first_chunk::<HEADER_LENGTH>()
+                && let Some(body) =
+                    rest.get(HEADER_LENGTH..u32::from_ne_bytes([l0, l1, l2, l3]) as usize)
+            {
+                match body.first_chunk().map(|status| i32::from_ne_bytes(*status)) {
+                    Some(status @ ..0) if u16::from_ne_bytes([k0, k1]) == ERROR => {
+                        first_error = first_error.or(Some(-status))
+                    }
+                    _ => answers.push(body.to_vec()),
+                }
+                rest = rest
+                    .get((HEADER_LENGTH + body.len()).next_multiple_of(4)..)
+                    .unwrap_or_default();
             }
+            buffer.clear();
         }
-        first_error.map_or(result, |errno| Err(io::Error::from_raw_os_error(errno)))
+        match first_error {
+            Some(errno) => Err(io::Error::from_raw_os_error(errno)),
+            None if answers.is_empty() => Err(io::ErrorKind::UnexpectedEof.into()),
+            None => Ok(answers),
+        }
     }
+}
+
+/// The kind and value of each attribute.
+pub(crate) fn attributes(mut bytes: &[u8]) -> impl Iterator<Item = (u16, &[u8])> {
+    std::iter::from_fn(move || {
+        let &[l0, l1, k0, k1] = bytes.first_chunk()?;
+        let length = usize::from(u16::from_ne_bytes([l0, l1]));
+        let value = bytes.get(4..length)?;
+        bytes = bytes.get(length.next_multiple_of(4)..).unwrap_or_default();
+        Some((u16::from_ne_bytes([k0, k1]), value))
+    })
 }

@@ -26,6 +26,8 @@ pub(crate) enum Verdict {
     Errno(u16),
     Trace(u16),
     Trap,
+    /// A listener decides.
+    Notify,
     KillThread,
     KillProcess,
 }

@@ -4,7 +4,9 @@ pub(crate) mod filter;
 mod mount;
 mod network;
 pub(crate) mod peer;
+pub(crate) mod resources;
 pub(crate) mod rule;
+pub(crate) mod setup;
 mod units;
 
 use std::{
@@ -136,6 +138,29 @@ keywords! {
         Ipc = "ipc",
         Uts = "uts",
         Cgroup = "cgroup",
+        Time = "time",
+    }
+}
+
+impl Namespace {
+    pub(crate) const ALL: [Self; 8] = [
+        Self::User,
+        Self::Mount,
+        Self::Network,
+        Self::Pid,
+        Self::Ipc,
+        Self::Uts,
+        Self::Cgroup,
+        Self::Time,
+    ];
+
+    /// Its name in `/proc/PID/ns`.
+    pub(crate) fn file_name(self) -> String {
+        match self {
+            Self::Mount => "mnt".to_owned(),
+            Self::Network => "net".to_owned(),
+            other => other.to_string(),
+        }
     }
 }
 
@@ -189,8 +214,11 @@ impl Resource {
 pub(crate) const FORMAT_VERSION: u32 = 1;
 
 /// Everything that a tier needs to start a sandbox, whatever front end asked for it.
+///
+/// Only the limits differ in kind: a sandbox must have them all, and an OCI container has what its
+/// engine allots.
 #[derive(Debug, Serialize)]
-pub(crate) struct Plan {
+pub(crate) struct Plan<L = Limits> {
     pub version: u32,
     pub tier: Tier,
     /// Refuse to run unless every layer has its first-choice mechanism.
@@ -210,14 +238,74 @@ pub(crate) struct Plan {
     /// The paths that the policy hides, also those that no grant would show.
     #[serde(skip)]
     pub hidden: Vec<PathBuf>,
-    pub limits: Limits,
+    pub limits: L,
+    #[serde(skip)]
+    pub setup: setup::Setup,
     pub seccomp: Seccomp,
     pub network: Network,
     /// Where the plan differs from what the caller may expect.
     pub warnings: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+impl Plan<resources::Allotment> {
+    /// One that has nothing but its process yet.
+    pub(crate) fn of_container(process: Process) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            tier: Tier::Container,
+            strict: false,
+            explain: false,
+            has_toolchains: false,
+            process,
+            namespaces: Vec::new(),
+            hostname: String::new(),
+            mounts: Vec::new(),
+            hidden: Vec::new(),
+            audit: Audit::default(),
+            limits: resources::Allotment::default(),
+            setup: setup::Setup::default(),
+            seccomp: Seccomp { profile: None, allow: Vec::new() },
+            network: Network::default(),
+            warnings: Vec::new(),
+        }
+    }
+}
+
+/// The five sets of `capabilities(7)`, as masks. Serialises as the names in the bounding set.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Capabilities {
+    pub bounding: u64,
+    pub effective: u64,
+    pub permitted: u64,
+    pub inheritable: u64,
+    pub ambient: u64,
+}
+
+impl Capabilities {
+    /// The same in every set, so that they survive `execve` and nothing can add to them.
+    pub(crate) fn uniform(mask: u64) -> Self {
+        Self { bounding: mask, effective: mask, permitted: mask, inheritable: mask, ambient: mask }
+    }
+
+    pub(crate) fn names(self) -> Vec<String> {
+        if self.bounding == 0 {
+            return Vec::new();
+        }
+        let held =
+            caps::all().into_iter().filter(|capability| self.bounding & capability.bitmask() != 0);
+        let mut names: Vec<_> = held.map(|capability| capability.to_string()).collect();
+        names.sort();
+        names
+    }
+}
+
+impl Serialize for Capabilities {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.names().serialize(serializer)
+    }
+}
+
+#[derive(Debug, Default, Serialize)]
 pub(crate) struct Process {
     #[serde(serialize_with = "text::os::serialize_list")]
     pub args: Vec<OsString>,
@@ -228,9 +316,10 @@ pub(crate) struct Process {
     pub cwd: PathBuf,
     /// The ids inside the sandbox.
     pub user: Ids,
-    /// Names as in `capabilities(7)`.
-    pub capabilities: Vec<String>,
+    pub capabilities: Capabilities,
     pub rlimits: Vec<Rlimit>,
+    #[serde(skip)]
+    pub attributes: setup::Attributes,
 }
 
 impl Process {
@@ -247,7 +336,7 @@ pub(crate) fn variable_name(variable: &OsStr) -> &[u8] {
     variable.as_encoded_bytes().split(|&byte| byte == b'=').next().unwrap_or_default()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub(crate) struct Ids {
     pub uid: u32,
     pub gid: u32,

@@ -1,5 +1,6 @@
 //! Policies, and how one becomes a plan.
 
+pub(crate) mod bundle;
 pub(crate) mod explain;
 pub(crate) mod file;
 pub(crate) mod learn;

@@ -62,6 +62,7 @@ pub(crate) fn action(verdict: Verdict) -> u32 {
         Verdict::Log => libc::SECCOMP_RET_LOG,
         Verdict::Errno(errno) => libc::SECCOMP_RET_ERRNO | u32::from(errno),
         Verdict::Trace(message) => libc::SECCOMP_RET_TRACE | u32::from(message),
+        Verdict::Notify => libc::SECCOMP_RET_USER_NOTIF,
         Verdict::Trap => libc::SECCOMP_RET_TRAP,
         Verdict::KillThread => libc::SECCOMP_RET_KILL_THREAD,
         Verdict::KillProcess => libc::SECCOMP_RET_KILL_PROCESS,
@@ -134,6 +135,18 @@ impl Program {
             plain(RETURN, action(Verdict::UNSUPPORTED)),
         ];
         Self(header.into())
+    }
+
+    /// A start for a program of several ABIs, which number their recent calls alike.
+    pub(crate) fn unsupported_above(newest: u32) -> Self {
+        // Beyond it lie x32's calls and those that are private to Arm.
+        const END_OF_SHARED: u32 = 1024;
+        Self(vec![
+            plain(LOAD_WORD, NUMBER),
+            branch(JUMP_IF_GREATER, newest, 0, 2),
+            branch(JUMP_IF_AT_LEAST, END_OF_SHARED, 1, 0),
+            plain(RETURN, action(Verdict::UNSUPPORTED)),
+        ])
     }
 
     /// Appends: call `number` is allowed if its last two arguments are `token`.

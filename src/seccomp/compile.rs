@@ -22,9 +22,30 @@ const TREE_LAYOUT: u32 = 2;
 
 /// Compiles `filter` for one ABI. A call of any other ABI kills the process.
 pub(crate) fn compile(filter: &Filter, arch: ScmpArch) -> Result<Program, String> {
-    let mut context = new_context(filter.default, arch).map_err(|error| error.to_string())?;
+    let context = new_context(filter.default, arch).map_err(|error| error.to_string())?;
     let audit_arch = if arch == ScmpArch::Aarch64 { AUDIT_ARCH_AARCH64 } else { AUDIT_ARCH_X86_64 };
-    let mut program = Program::only_native(audit_arch, newest_call(filter));
+    finish(context, Program::only_native(audit_arch, newest_call(filter)), filter)
+}
+
+/// Compiles `filter` for this machine's own ABI and for `others`.
+pub(crate) fn compile_for_all(filter: &Filter, others: &[ScmpArch]) -> Result<Program, String> {
+    let mut context =
+        new_context(filter.default, ScmpArch::native()).map_err(|error| error.to_string())?;
+    for &abi in others {
+        context.add_arch(abi).map_err(|error| format!("cannot add the ABI {abi:?}: {error}"))?;
+    }
+    let start = match filter.default {
+        Verdict::Errno(_) => Program::unsupported_above(newest_call(filter)),
+        _ => Program::from_bytes(&[]),
+    };
+    finish(context, start, filter)
+}
+
+fn finish(
+    mut context: ScmpFilterContext,
+    mut program: Program,
+    filter: &Filter,
+) -> Result<Program, String> {
     // libseccomp rejects a rule that repeats the default.
     for rule in filter.rules.iter().filter(|rule| rule.verdict != filter.default) {
         for name in &rule.calls {
@@ -96,6 +117,7 @@ fn action(verdict: Verdict) -> ScmpAction {
         Verdict::Log => ScmpAction::Log,
         Verdict::Errno(errno) => ScmpAction::Errno(errno.into()),
         Verdict::Trace(message) => ScmpAction::Trace(message),
+        Verdict::Notify => ScmpAction::Notify,
         Verdict::Trap => ScmpAction::Trap,
         Verdict::KillThread => ScmpAction::KillThread,
         Verdict::KillProcess => ScmpAction::KillProcess,

@@ -2,6 +2,7 @@
 
 mod bpf;
 mod compile;
+pub(crate) mod container;
 mod interpreter;
 pub(crate) mod names;
 pub(crate) mod profile;

@@ -210,16 +210,26 @@ impl Entry {
                 format!("the seccomp profile restricts `{name}`, which is no known system call")
             }));
         }
-        let conditions: Vec<_> = self.args.iter().map(|argument| argument.0.condition()).collect();
-        let rule = |conditions| Rule { calls: calls.clone(), verdict, conditions };
-        // As in runc, several conditions on one argument are alternatives.
-        let repeats =
-            (0..6).any(|index| self.args.iter().filter(|a| a.0.index == index).count() > 1);
-        Ok(if repeats {
-            conditions.into_iter().map(|condition| rule(vec![condition])).collect()
-        } else {
-            vec![rule(conditions)]
-        })
+        let conditions = self.args.iter().map(|Object(argument)| {
+            condition_of(argument.index, argument.op, argument.value, argument.value_two)
+        });
+        Ok(rules_of(calls, verdict, conditions.collect()))
+    }
+}
+
+/// As in runc, several conditions on one argument are alternatives.
+pub(super) fn rules_of(
+    calls: Vec<String>,
+    verdict: Verdict,
+    conditions: Vec<Condition>,
+) -> Vec<Rule> {
+    let rule = |conditions| Rule { calls: calls.clone(), verdict, conditions };
+    let repeats =
+        |index| conditions.iter().filter(|condition| condition.argument == index).count() > 1;
+    if (0..6).any(repeats) {
+        conditions.into_iter().map(|condition| rule(vec![condition])).collect()
+    } else {
+        vec![rule(conditions)]
     }
 }
 
@@ -238,25 +248,28 @@ impl Selector {
     }
 }
 
-impl Argument {
-    fn condition(&self) -> Condition {
-        use LinuxSeccompOperator as Operator;
-        let (test, value) = match self.op {
-            Operator::ScmpCmpEq => (Test::Equal, self.value),
-            Operator::ScmpCmpNe => (Test::NotEqual, self.value),
-            Operator::ScmpCmpLt => (Test::Less, self.value),
-            Operator::ScmpCmpLe => (Test::LessOrEqual, self.value),
-            Operator::ScmpCmpGt => (Test::Greater, self.value),
-            Operator::ScmpCmpGe => (Test::GreaterOrEqual, self.value),
-            Operator::ScmpCmpMaskedEq => (Test::MaskedEqual(self.value), self.value_two),
-        };
-        Condition { argument: self.index, test, value }
-    }
+pub(super) fn condition_of(
+    argument: u32,
+    operator: LinuxSeccompOperator,
+    value: u64,
+    value_two: u64,
+) -> Condition {
+    use LinuxSeccompOperator as Operator;
+    let (test, value) = match operator {
+        Operator::ScmpCmpEq => (Test::Equal, value),
+        Operator::ScmpCmpNe => (Test::NotEqual, value),
+        Operator::ScmpCmpLt => (Test::Less, value),
+        Operator::ScmpCmpLe => (Test::LessOrEqual, value),
+        Operator::ScmpCmpGt => (Test::Greater, value),
+        Operator::ScmpCmpGe => (Test::GreaterOrEqual, value),
+        Operator::ScmpCmpMaskedEq => (Test::MaskedEqual(value), value_two),
+    };
+    Condition { argument, test, value }
 }
 
-fn verdict(action: LinuxSeccompAction, errno: Option<u16>) -> Result<Verdict> {
+pub(super) fn verdict_of(action: LinuxSeccompAction, errno: Option<u16>) -> Verdict {
     use LinuxSeccompAction as Action;
-    Ok(match action {
+    match action {
         Action::ScmpActAllow => Verdict::Allow,
         Action::ScmpActLog => Verdict::Log,
         Action::ScmpActErrno => errno.map_or(Verdict::REFUSE, Verdict::Errno),
@@ -264,11 +277,18 @@ fn verdict(action: LinuxSeccompAction, errno: Option<u16>) -> Result<Verdict> {
         Action::ScmpActTrap => Verdict::Trap,
         Action::ScmpActKill | Action::ScmpActKillThread => Verdict::KillThread,
         Action::ScmpActKillProcess => Verdict::KillProcess,
-        Action::ScmpActNotify => {
-            return Err(Error::input("SCMP_ACT_NOTIFY needs a listener, and a profile has none")
-                .with_remedy("use SCMP_ACT_ERRNO"));
+        Action::ScmpActNotify => Verdict::Notify,
+    }
+}
+
+fn verdict(action: LinuxSeccompAction, errno: Option<u16>) -> Result<Verdict> {
+    match verdict_of(action, errno) {
+        Verdict::Notify => {
+            Err(Error::input("SCMP_ACT_NOTIFY needs a listener, and a profile has none")
+                .with_remedy("use SCMP_ACT_ERRNO"))
         }
-    })
+        other => Ok(other),
+    }
 }
 
 fn argument_index<'de, D: Deserializer<'de>>(from: D) -> Result<u32, D::Error> {

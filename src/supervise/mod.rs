@@ -5,6 +5,7 @@
 
 mod audit;
 mod capture;
+pub(crate) mod foreground;
 mod input;
 mod outcome;
 pub(crate) mod output;

@@ -5,7 +5,7 @@ use std::{
     mem::MaybeUninit,
     net::Shutdown,
     os::{
-        fd::{AsFd, BorrowedFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::net::UnixStream,
     },
     time::Duration,
@@ -47,21 +47,57 @@ impl Channel {
         serde_json::to_writer(&mut frame, message)?;
         let (header, body) = frame.split_at_mut(size_of::<u64>());
         header.copy_from_slice(&(body.len() as u64).to_ne_bytes());
+        send_descriptors(&self.0, &frame, fds)
+    }
 
-        let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
-            return Err(Errno::TOOMANYREFS.into());
+    /// Sends a short message with one system call, which carries `token` for a filter to see.
+    pub(crate) fn send_past_filter(
+        &self,
+        message: &impl Serialize,
+        fd: Option<BorrowedFd>,
+        token: [u64; 2],
+    ) -> io::Result<()> {
+        #[repr(C)]
+        struct Rights(libc::cmsghdr, libc::c_int);
+
+        let mut frame = [0; 64];
+        let (header, body) = frame.split_at_mut(size_of::<u64>());
+        let mut body = io::Cursor::new(body);
+        serde_json::to_writer(&mut body, message)?;
+        header.copy_from_slice(&body.position().to_ne_bytes());
+        let iov_len = header.len() + usize::try_from(body.position()).unwrap_or_default();
+        let mut data = libc::iovec { iov_base: frame.as_mut_ptr().cast(), iov_len };
+        let mut rights = fd.map(|fd| {
+            let cmsg_len = size_of::<libc::cmsghdr>() + size_of::<libc::c_int>();
+            Rights(
+                libc::cmsghdr {
+                    cmsg_len,
+                    cmsg_level: libc::SOL_SOCKET,
+                    cmsg_type: libc::SCM_RIGHTS,
+                },
+                fd.as_raw_fd(),
+            )
+        });
+        // SAFETY: `msghdr` holds only integers and pointers, which may be null.
+        let mut whole: libc::msghdr = unsafe { std::mem::zeroed() };
+        (whole.msg_iov, whole.msg_iovlen) = (&raw mut data, 1);
+        if let Some(rights) = &mut rights {
+            (whole.msg_control, whole.msg_controllen) =
+                (std::ptr::from_mut(rights).cast(), size_of::<Rights>());
         }
-        let mut rest = frame.as_slice();
-        while !rest.is_empty() {
-            let sent = retry_on_intr(|| {
-                sendmsg(&self.0, &[IoSlice::new(rest)], &mut control, SendFlags::NOSIGNAL)
-            })?;
-            control.clear();
-            rest = &rest[sent..];
-        }
-        Ok(())
+        // SAFETY: `whole` and all that it points to are live, and of the sizes that it states.
+        super::check(unsafe {
+            libc::syscall(
+                libc::SYS_sendmsg,
+                self.0.as_raw_fd(),
+                &raw const whole,
+                libc::MSG_NOSIGNAL,
+                0usize,
+                token[0],
+                token[1],
+            )
+        })
+        .map(drop)
     }
 
     /// Ends the stream for every copy of this end, such as one in another thread's forked child.
@@ -123,6 +159,27 @@ impl Channel {
         (&self.0).take(length).read_to_end(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, fds)))
     }
+}
+
+/// Sends all of `bytes`, and the descriptors with the first of them.
+pub(crate) fn send_descriptors(
+    socket: &UnixStream,
+    mut bytes: &[u8],
+    fds: &[BorrowedFd],
+) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); CONTROL_SPACE];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !fds.is_empty() && !control.push(SendAncillaryMessage::ScmRights(fds)) {
+        return Err(Errno::TOOMANYREFS.into());
+    }
+    while !bytes.is_empty() {
+        let sent = retry_on_intr(|| {
+            sendmsg(socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL)
+        })?;
+        control.clear();
+        bytes = &bytes[sent..];
+    }
+    Ok(())
 }
 
 impl AsFd for Channel {

@@ -12,7 +12,7 @@ use std::{
 
 use rustix::{
     fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
-    mount::MountAttrFlags,
+    mount::{MountAttrFlags, MountPropagationFlags},
     path::Arg,
 };
 
@@ -27,27 +27,35 @@ pub(crate) fn restrict_mount(
     depth: Depth,
     id_map: Option<BorrowedFd>,
 ) -> io::Result<()> {
-    let request = libc::mount_attr {
-        attr_set: u64::from(attributes.bits()) | id_map.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
-        attr_clr: 0,
-        propagation: libc::MS_PRIVATE,
-        userns_fd: id_map.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
-    };
-    change_mount(mount, request, depth)
+    let (set, propagation) = (attributes.bits().into(), MountPropagationFlags::PRIVATE.bits());
+    change_mount(mount, MountChange { set, clear: 0, propagation, id_map }, depth)
 }
 
 /// Makes one mount writable again, and leaves those beneath it as they are.
 pub(crate) fn unseal_mount(mount: BorrowedFd) -> io::Result<()> {
-    let request = libc::mount_attr {
-        attr_set: 0,
-        attr_clr: libc::MOUNT_ATTR_RDONLY,
-        propagation: 0,
-        userns_fd: 0,
-    };
-    change_mount(mount, request, Depth::Top)
+    change_mount(
+        mount,
+        MountChange { clear: libc::MOUNT_ATTR_RDONLY, ..MountChange::default() },
+        Depth::Top,
+    )
 }
 
-fn change_mount(mount: BorrowedFd, request: libc::mount_attr, depth: Depth) -> io::Result<()> {
+/// The arguments of `mount_setattr`.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct MountChange<'a> {
+    pub set: u64,
+    pub clear: u64,
+    pub propagation: u32,
+    pub id_map: Option<BorrowedFd<'a>>,
+}
+
+pub(crate) fn change_mount(mount: BorrowedFd, change: MountChange, depth: Depth) -> io::Result<()> {
+    let request = libc::mount_attr {
+        attr_set: change.set | change.id_map.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: change.clear,
+        propagation: change.propagation.into(),
+        userns_fd: change.id_map.map_or(0, |fd| fd.as_raw_fd().cast_unsigned().into()),
+    };
     let flags = match depth {
         Depth::Top => libc::AT_EMPTY_PATH,
         Depth::Recursive => libc::AT_EMPTY_PATH | libc::AT_RECURSIVE,

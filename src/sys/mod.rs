@@ -5,9 +5,12 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod attributes;
+pub(crate) mod bpf;
 pub(crate) mod channel;
 pub(crate) mod dnotify;
 pub(crate) mod fs;
+pub(crate) mod in_root;
 pub(crate) mod interrupt;
 pub(crate) mod net;
 pub(crate) mod process;

@@ -81,6 +81,11 @@ impl PendingNetwork {
 fn make() -> Result<OwnedFd, Errno> {
     // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
+    raise_loopback()
+}
+
+/// Returns the socket that it took.
+pub(crate) fn raise_loopback() -> Result<OwnedFd, Errno> {
     let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..2].copy_from_slice(&b"lo".map(|byte| libc::c_char::from_ne_bytes([byte])));

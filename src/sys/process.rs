@@ -5,7 +5,7 @@ use std::{
     io,
     mem::MaybeUninit,
     os::{
-        fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
         unix::process::ExitStatusExt,
     },
     process::ExitStatus,
@@ -13,7 +13,13 @@ use std::{
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, pidfd_send_signal, waitid};
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::retry_on_intr,
+    process::{
+        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+    },
+};
 
 use super::check;
 
@@ -32,6 +38,16 @@ pub(crate) struct Child {
 }
 
 impl Child {
+    /// For a process that a child of ours has made with `CLONE_PARENT`.
+    pub(crate) fn adopt(pid: Pid) -> io::Result<Self> {
+        Ok(Self { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())?, is_reaped: false })
+    }
+
+    /// Lets it outlive us.
+    pub(crate) fn detach(mut self) {
+        self.is_reaped = true;
+    }
+
     pub(crate) fn kill(&self) {
         // The one way to fail is that it has already exited.
         let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
@@ -41,6 +57,19 @@ impl Child {
         self.is_reaped = true;
         reap(self.pid)
     }
+}
+
+/// Its pidfd.
+impl AsFd for Child {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.pidfd.as_fd()
+    }
+}
+
+/// Waits for the process of `pidfd` to exit, with no limit if `patience` is absent.
+pub(crate) fn exits_within(pidfd: impl AsFd, patience: Option<Duration>) -> bool {
+    let patience = patience.and_then(|patience| Timespec::try_from(patience).ok());
+    retry_on_intr(|| poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], patience.as_ref())) == Ok(1)
 }
 
 impl Drop for Child {

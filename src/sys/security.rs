@@ -8,29 +8,43 @@ use std::{
 
 use super::check;
 
-fn set_filter(program: &[u8], flags: libc::c_ulong) -> io::Result<libc::c_long> {
+/// Returns the listener, if `flags` ask for one. `token` goes in the arguments that only a filter reads.
+pub(crate) fn load_filter_with(
+    program: &[u8],
+    flags: libc::c_ulong,
+    token: [u64; 2],
+) -> io::Result<Option<OwnedFd>> {
     let instructions = program.len() / size_of::<libc::sock_filter>();
     let program = libc::sock_fprog {
         len: instructions.try_into().map_err(|_| io::ErrorKind::InvalidInput)?,
         filter: program.as_ptr().cast_mut().cast(),
     };
     // SAFETY: the kernel only reads, and no more than `len` instructions, which the slice holds.
-    check(unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
-    })
+    let fd = check(unsafe {
+        libc::syscall(
+            libc::SYS_seccomp,
+            libc::SECCOMP_SET_MODE_FILTER,
+            flags,
+            &raw const program,
+            0usize,
+            token[0],
+            token[1],
+        )
+    })?;
+    let fd = fd.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
+    // SAFETY: with this flag, the kernel has just made the descriptor.
+    Ok((flags & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0)
+        .then(|| unsafe { OwnedFd::from_raw_fd(fd) }))
 }
 
 /// Puts this thread, and all that it starts, under a compiled filter.
 pub(crate) fn load_filter(program: &[u8]) -> io::Result<()> {
-    set_filter(program, 0).map(drop)
+    load_filter_with(program, 0, [0; 2]).map(drop)
 }
 
 /// As [`load_filter`], for a filter that notifies. Fails with `EBUSY` under another such filter.
-pub(crate) fn load_filter_with_listener(program: &[u8]) -> io::Result<OwnedFd> {
-    let fd = set_filter(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER)?;
-    let fd = fd.try_into().map_err(|_| io::ErrorKind::InvalidData)?;
-    // SAFETY: the kernel has just made this descriptor.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+pub(crate) fn load_filter_with_listener(program: &[u8]) -> io::Result<Option<OwnedFd>> {
+    load_filter_with(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, [0; 2])
 }
 
 /// A system call that waits for its answer.
@@ -115,10 +129,28 @@ pub(crate) fn landlock_abi() -> u32 {
     version.try_into().unwrap_or(0)
 }
 
-/// Moves this process into a new cgroup namespace, rooted where it now is.
-pub(crate) fn unshare_cgroup_namespace() -> io::Result<()> {
-    // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
-    check(unsafe { libc::unshare(libc::CLONE_NEWCGROUP) }).map(drop)
+/// Makes a new cgroup namespace, rooted where this process now is, or a new time namespace.
+pub(crate) fn unshare(namespace: libc::c_int) -> io::Result<()> {
+    // SAFETY: unlike CLONE_FILES, these flags change nothing that Rust relies on.
+    check(unsafe { libc::unshare(namespace & (libc::CLONE_NEWCGROUP | libc::CLONE_NEWTIME)) })
+        .map(drop)
+}
+
+/// The capabilities that the kernel knows, and those of them in our bounding set.
+pub(crate) fn bounding_set() -> (u64, u64) {
+    let read = |number: u64| {
+        // SAFETY: the call takes no pointer.
+        check(unsafe { libc::prctl(libc::PR_CAPBSET_READ, number, 0usize, 0usize, 0usize) }).ok()
+    };
+    let answers = (0..64).map_while(|number| Some((1 << number, read(number)? == 1)));
+    answers.fold((0, 0), |(known, held), (bit, is_held)| {
+        (known | bit, if is_held { held | bit } else { held })
+    })
+}
+
+/// A secret by which a filter tells the launcher's own calls from the command's.
+pub(crate) fn token() -> io::Result<[u64; 2]> {
+    Ok([u64::from_ne_bytes(random()?), u64::from_ne_bytes(random()?)])
 }
 
 /// Up to 256 bytes, which the kernel never cuts short.

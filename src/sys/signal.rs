@@ -1,6 +1,8 @@
 //! Signal dispositions, and signals by number.
 
-use std::{io, ptr};
+use std::{io, os::fd::AsRawFd, ptr};
+
+use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
 use super::check;
 
@@ -39,4 +41,29 @@ pub(crate) fn send(pid: i32, signal: i32) -> io::Result<()> {
         Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
         _ => Ok(()),
     }
+}
+
+/// As [`send`], to the process of a pidfd.
+pub(crate) fn send_to(pidfd: &impl AsRawFd, signal: i32) -> io::Result<()> {
+    // SAFETY: with a null pointer the kernel fills in the signal's information itself.
+    match check(unsafe {
+        libc::syscall(libc::SYS_pidfd_send_signal, pidfd.as_raw_fd(), signal, ptr::null::<u8>(), 0)
+    }) {
+        Err(error) if error.raw_os_error() != Some(libc::ESRCH) => Err(error),
+        _ => Ok(()),
+    }
+}
+
+/// The kernel spares a namespace's PID 1 every signal that it has no handler for.
+pub(crate) fn exit_on_termination() -> io::Result<()> {
+    extern "C" fn exit(signal: libc::c_int) {
+        super::process::exit(128 + signal)
+    }
+
+    let action = SigAction::new(SigHandler::Handler(exit), SaFlags::empty(), SigSet::empty());
+    for signal in [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM] {
+        // SAFETY: the handler makes one system call, and so is async-signal-safe.
+        unsafe { sigaction(signal, &action) }?;
+    }
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The tiers. Each launches a plan, and tells the supervisor what becomes of it.
 
 mod container;
+pub(crate) mod gated;
 
 use std::{
     os::fd::OwnedFd,

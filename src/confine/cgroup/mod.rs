@@ -2,6 +2,7 @@
 
 mod record;
 mod scope;
+pub(crate) mod tree;
 mod v1;
 mod v2;
 

@@ -1,44 +1,152 @@
-//! Asks the user's systemd to move us under its delegated cgroup.
+//! Asks systemd for a scope: a cgroup of its own making around a process that exists.
 //!
 //! A login session's cgroup belongs to root, so only systemd can move a process out of it. The
-//! round trip costs several times a whole start-up, which is why only `--strict` makes it.
+//! round trip costs several times a whole start-up, which is why a sandbox makes it only under
+//! `--strict`.
 
 use std::{
+    io,
+    path::{Path, PathBuf},
     process::{Command, Stdio},
     thread::sleep,
     time::Duration,
 };
 
-use crate::confine::procfs::Procfs;
+use rustix::process::{Pid, getpid};
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    confine::procfs::Procfs,
+    error::{Error, Result, Step},
+    host,
+};
 
 /// By its full path, since the caller's `PATH` may lead into the workspace.
 const BUSCTL: &str = "/usr/bin/busctl";
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const PATIENCE: Duration = Duration::from_secs(30);
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Scope {
+    unit: String,
+    /// With one, the scope is a container's, and all beneath it is ours.
+    slice: Option<String>,
+    /// Whether it is the user's manager that is asked, and not the system's.
+    is_users: bool,
+}
 
 /// Returns whether this process is now in a scope of its own, which ends with it.
 pub(super) fn enter(procfs: &Procfs) -> bool {
-    let pid = std::process::id().to_string();
-    let unit = format!("agentbox-supervisor-{pid}.scope");
-    let status = Command::new(BUSCTL)
-        .args(["--user", "--timeout", &PATIENCE.as_secs().to_string(), "call"])
-        .args([
-            "org.freedesktop.systemd1",
-            "/org/freedesktop/systemd1",
-            "org.freedesktop.systemd1.Manager",
-        ])
-        .args(["StartTransientUnit", "ssa(sv)a(sa(sv))", &unit, "fail"])
-        .args(["2", "PIDs", "au", "1", &pid, "CollectMode", "s", "inactive-or-failed", "0"])
-        .stdin(Stdio::null())
-        .stdout(Stdio::null())
-        .stderr(Stdio::null())
-        .status();
-    // The call only queues a job.
-    let has_moved = |_| {
-        sleep(POLL_INTERVAL);
-        procfs.read("self/cgroup").is_ok_and(|membership| membership.contains(&unit))
+    let scope = Scope {
+        unit: format!("agentbox-supervisor-{}.scope", getpid()),
+        slice: None,
+        is_users: true,
     };
-    status.is_ok_and(|status| status.success())
-        && (0..PATIENCE.as_millis() / POLL_INTERVAL.as_millis()).any(has_moved)
+    scope.start(getpid(), procfs).is_ok()
+}
+
+impl Scope {
+    /// `path` is `SLICE:PREFIX:NAME`, as engines write it for systemd.
+    pub(super) fn of_container(path: Option<&Path>, name: &str, is_users: bool) -> Result<Self> {
+        let text =
+            path.map_or_else(|| format!("::{name}"), |path| path.to_string_lossy().into_owned());
+        let (slice, unit) = match text.split(':').collect::<Vec<_>>()[..] {
+            [slice, prefix, name]
+                if !text.contains('/')
+                    && !name.is_empty()
+                    && (slice.is_empty() || slice.ends_with(".slice")) =>
+            {
+                (
+                    slice,
+                    if prefix.is_empty() {
+                        format!("{name}.scope")
+                    } else {
+                        format!("{prefix}-{name}.scope")
+                    },
+                )
+            }
+            _ => {
+                return Err(Error::input(format!(
+                    "linux.cgroupsPath: `{text}` is not SLICE:PREFIX:NAME, as --systemd-cgroup needs"
+                )));
+            }
+        };
+        let usual = if is_users { "user.slice" } else { "system.slice" };
+        Ok(Self {
+            unit,
+            slice: Some(if slice.is_empty() { usual } else { slice }.to_owned()),
+            is_users,
+        })
+    }
+
+    /// Where systemd will put it. The slice `a-b.slice` lies in `a.slice`.
+    pub(super) fn cgroup(&self, procfs: &Procfs) -> PathBuf {
+        let mut path = PathBuf::from("/");
+        if self.is_users {
+            let uid = host::outer_uid(&procfs.read("self/uid_map").unwrap_or_default());
+            path.push(format!("user.slice/user-{uid}.slice/user@{uid}.service"));
+        }
+        let name = self.slice.as_deref().unwrap_or_default().trim_end_matches(".slice");
+        let ends = name.match_indices('-').map(|(at, _)| at).chain([name.len()]);
+        path.extend(ends.filter(|_| name != "-").map(|end| format!("{}.slice", &name[..end])));
+        path.join(&self.unit)
+    }
+
+    fn call(&self, arguments: &[&str]) -> io::Result<()> {
+        let output = Command::new(BUSCTL)
+            .args([
+                if self.is_users { "--user" } else { "--system" },
+                "--timeout",
+                &PATIENCE.as_secs().to_string(),
+            ])
+            .args([
+                "--",
+                "call",
+                "org.freedesktop.systemd1",
+                "/org/freedesktop/systemd1",
+                "org.freedesktop.systemd1.Manager",
+            ])
+            .args(arguments)
+            .stdin(Stdio::null())
+            .output()
+            .map_err(|_| io::Error::other(format!("{BUSCTL} cannot be run")))?;
+        let said = String::from_utf8_lossy(&output.stderr);
+        if output.status.success() { Ok(()) } else { Err(io::Error::other(said.trim().to_owned())) }
+    }
+
+    pub(super) fn start(&self, pid: Pid, procfs: &Procfs) -> Result<()> {
+        let (number, unlimited) = (pid.to_string(), u64::MAX.to_string());
+        let mut properties =
+            vec![vec!["PIDs", "au", "1", &number], vec!["CollectMode", "s", "inactive-or-failed"]];
+        if let Some(slice) = &self.slice {
+            properties.extend([vec!["Slice", "s", slice], vec!["Delegate", "b", "true"]]);
+            properties.extend([
+                vec!["TasksMax", "t", &unlimited],
+                vec!["DefaultDependencies", "b", "false"],
+            ]);
+        }
+        let count = properties.len().to_string();
+        let head = vec!["StartTransientUnit", "ssa(sv)a(sa(sv))", &self.unit, "fail", &count];
+        // The call only queues a job.
+        let has_moved = |_| {
+            sleep(POLL_INTERVAL);
+            procfs
+                .read(&format!("{pid}/cgroup"))
+                .is_ok_and(|membership| membership.contains(&self.unit))
+        };
+        self.call(&[head, properties.concat(), vec!["0"]].concat())
+            .and_then(|()| {
+                match (0..PATIENCE.as_millis() / POLL_INTERVAL.as_millis()).any(has_moved) {
+                    true => Ok(()),
+                    false => Err(io::ErrorKind::TimedOut.into()),
+                }
+            })
+            .step(format_args!("have systemd start {}", self.unit))
+    }
+
+    /// systemd removes an empty scope by itself, if not at once, so it may be gone already.
+    pub(super) fn stop(&self) {
+        let _ = self.call(&["StopUnit", "ss", &self.unit, "replace"]);
+    }
 }

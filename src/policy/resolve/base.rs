@@ -8,24 +8,6 @@ use crate::{
     plan::{Mount, MountKind, Network, Size, Tmpfs},
 };
 
-const DEVICES: [(&str, u32, u32); 6] = [
-    ("/dev/null", 1, 3),
-    ("/dev/zero", 1, 5),
-    ("/dev/full", 1, 7),
-    ("/dev/random", 1, 8),
-    ("/dev/urandom", 1, 9),
-    ("/dev/tty", 5, 0),
-];
-
-const LINKS: [(&str, &str); 6] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/ptmx", "pts/ptmx"),
-    ("/etc/mtab", "/proc/self/mounts"),
-];
-
 /// The id that the kernel shows for every owner outside the sandbox.
 const OVERFLOW_ID: u32 = 65534;
 
@@ -34,9 +16,11 @@ pub(super) fn mounts(host: &Host, user: &Identity, memory: Size, network: &Netwo
     mounts.push(Mount::new("/proc", MountKind::Proc));
     mounts.push(Mount::new("/dev/pts", MountKind::Devpts));
     mounts.extend(
-        DEVICES.map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })),
+        system::DEVICES
+            .map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })),
     );
-    mounts.extend(LINKS.map(|(path, to)| Mount::new(path, MountKind::Symlink { to: to.into() })));
+    let links = system::DEVICE_LINKS.into_iter().chain([("/etc/mtab", "/proc/self/mounts")]);
+    mounts.extend(links.map(|(path, to)| Mount::new(path, MountKind::Symlink { to: to.into() })));
 
     let (passwd, group) = accounts(host, user);
     let files = [

@@ -63,7 +63,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         tier: settings.tier.unwrap_or_default(),
         strict: settings.strict.unwrap_or_default(),
         explain: settings.explain.unwrap_or_default(),
-        seccomp: seccomp(&settings, &capabilities, host, &mut warnings)?,
+        seccomp: seccomp(&settings, &capabilities.names(), host, &mut warnings)?,
         process: Process {
             args,
             env: env::variables(&settings, &view, host)?,
@@ -71,6 +71,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
             user: user.ids,
             capabilities,
             rlimits: process::rlimits(&settings.limits.ulimits)?,
+            attributes: Default::default(),
         },
         namespaces: {
             use Namespace::{Cgroup, Ipc, Mount, Network, Pid, User, Uts};
@@ -82,6 +83,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         hidden: view.hidden,
         has_toolchains: settings.filesystem.toolchains == Some(true),
         limits,
+        setup: Default::default(),
         network,
         warnings,
     })
@@ -111,7 +113,7 @@ fn limits(settings: &Settings) -> Result<Limits> {
     })
 }
 
-fn seccomp(
+pub(super) fn seccomp(
     settings: &Settings,
     capabilities: &[String],
     host: &Host,

@@ -9,7 +9,7 @@ use super::layout::Layout;
 use crate::{
     error::{Error, Result},
     host::{Host, accounts},
-    plan::{Ids, Resource, Rlimit},
+    plan::{Capabilities, Ids, Resource, Rlimit},
     policy::values::{Capability, Ulimit, User},
 };
 
@@ -64,8 +64,8 @@ pub(super) fn capabilities(
     added: &[Capability],
     layout: &Layout,
     host: &Host,
-) -> Result<Vec<String>> {
-    let mut names = Vec::new();
+) -> Result<Capabilities> {
+    let mut mask = 0;
     for capability in added {
         match capability {
             Capability::All | Capability::One(CAP_SYS_ADMIN | CAP_NET_ADMIN | CAP_SYS_PTRACE) => {
@@ -81,12 +81,10 @@ pub(super) fn capabilities(
                 )
                 .with_remedy("drop it, or make every grant read-only"));
             }
-            Capability::One(_) => names.push(capability.to_string()),
+            Capability::One(one) => mask |= one.bitmask(),
         }
     }
-    names.sort();
-    names.dedup();
-    Ok(names)
+    Ok(Capabilities::uniform(mask))
 }
 
 pub(super) fn rlimits(ulimits: &[Ulimit]) -> Result<Vec<Rlimit>> {

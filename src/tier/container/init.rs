@@ -7,14 +7,10 @@ use std::{
     time::Instant,
 };
 
-use nix::sys::signal::SigSet;
 use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     fs::OFlags,
-    process::{
-        DumpableBehavior, Signal, set_dumpable_behavior, set_parent_process_death_signal, setsid,
-    },
-    stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
+    process::{Signal, set_parent_process_death_signal},
 };
 
 use super::{
@@ -27,15 +23,16 @@ use crate::{
     confine::{
         cgroup::Cgroups,
         command::{Command, Spawned},
+        entry::{self, Launcher},
         identity::HostUser,
-        landlock::{Abi, Rules},
-        namespaces, privileges,
+        landlock::{Abi, Fence, Rules},
+        namespaces,
         procfs::Procfs,
         rootfs::{self, Rootfs},
         terminal,
     },
     error::{Error, ErrorKind, Result, Step},
-    net,
+    net::{self, inside::Doors},
     plan::{Namespace, Plan},
     sys::{
         self,
@@ -109,79 +106,81 @@ impl Init<'_> {
     }
 
     /// Every step but those that only the command's own process takes.
-    fn confine(mut self, channel: &Channel) -> Result<Confined> {
-        let plan = self.plan;
+    fn confine(self, channel: &Channel) -> Result<Confined> {
+        let Self { plan, procfs, user, cgroups, landlock, command, tracer, stdio, expiry } = self;
         die_with_supervisor(channel)?;
         let network =
             plan.namespaces.contains(&Namespace::Network).then(PendingNetwork::start).transpose();
-        let network = self.explained(NETWORK_STEP, network)?;
-        self.detach_from_caller(channel)?;
-        let warning = privileges::leave_keyring(
-            plan.seccomp.profile.is_none() && plan.seccomp.allow.is_empty(),
-        )?;
-        self.configure_namespaces()?;
-
-        let mut rules = Rules::new(self.landlock)?;
-        let mut root = rootfs::enter(plan, std::mem::take(&mut self.user.trees), &mut rules)?;
-        let warnings = root.warnings.drain(..).chain(warning).collect();
-        self.explained(NETWORK_STEP, network.map_or(Ok(()), PendingNetwork::enter))?;
-        let doors = net::inside::open(&plan.network, plan.strict)?;
-        let mut handles = open_windows(plan, root, channel)?;
-        handles.extend(doors.sockets.into_iter().map(|(door, fd)| (Handle::Door(door), fd)));
-        let terminal =
-            install_stdio(self.stdio, &mut handles).step("set up the command's stdio")?;
-        hand_over(channel, handles)?;
-
-        privileges::drop_all_but(&plan.process.capabilities)?;
-        rootfs::change_directory(&plan.process.cwd)?;
-        rules.enforce()?;
+        let network = network.map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, &procfs))?;
+        let mut steps = Steps {
+            plan,
+            channel,
+            user,
+            cgroups,
+            network,
+            stdio: Some(stdio),
+            doors: Doors::default(),
+            terminal: None,
+            warnings: Vec::new(),
+        };
+        let warning =
+            entry::confine(plan, procfs, Rules::new(landlock, Fence::Everything)?, &mut steps)?;
+        let Steps { doors, terminal, mut warnings, .. } = steps;
+        warnings.extend(warning);
         Ok(Confined {
-            command: self.command.with_variables(&doors.variables)?,
+            command: command.with_variables(&doors.variables)?,
             socket_requests: doors.requests,
-            tracer: self.tracer,
+            tracer,
             terminal,
             warnings,
-            expiry: self.expiry,
+            expiry,
         })
     }
+}
 
-    /// Takes on the sandbox's ids, and sheds what came from the caller by `fork`.
-    fn detach_from_caller(&self, channel: &Channel) -> Result<()> {
+/// A sandbox's own part in [`entry::confine`], and what that leaves.
+struct Steps<'a> {
+    plan: &'a Plan,
+    channel: &'a Channel,
+    user: HostUser,
+    cgroups: &'a Cgroups,
+    network: Option<PendingNetwork>,
+    stdio: Option<Stdio>,
+    doors: Doors,
+    terminal: Option<OwnedFd>,
+    warnings: Vec<String>,
+}
+
+impl Launcher for Steps<'_> {
+    fn settle_in(&mut self, procfs: &Procfs) -> Result<()> {
         self.cgroups.join()?;
         let inside = self.plan.process.user;
         if self.user.is_mapped_by_parent() {
-            let Some(ToInit::Mapped) = channel.receive().step("reach the supervisor")? else {
+            let Some(ToInit::Mapped) = self.channel.receive().step("reach the supervisor")? else {
                 return Err(Error::setup("the supervisor did not map the sandbox's user"));
             };
         } else {
-            self.explained("map the sandbox's user", self.user.map(inside, None, &self.procfs))?;
+            let mapped = self.user.map(inside, None, procfs);
+            mapped.map_err(|cause| namespaces::refusal("map the sandbox's user", cause, procfs))?;
         }
         self.user.assume(inside)?;
-        // A change of ids has disarmed it.
-        die_with_supervisor(channel)?;
-        // Only now: the id maps of a process that is not dumpable belong to root.
-        set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the reaper's memory")?;
         sys::process::forget_invocation(TITLE);
-        setsid().step("leave the caller's session")?;
-        SigSet::all().thread_set_mask().step("block signals")?;
-        sys::signal::restore_all_defaults().step("reset signal dispositions")
+        // A change of ids has disarmed it.
+        die_with_supervisor(self.channel)
     }
 
-    fn configure_namespaces(&self) -> Result<()> {
-        let has = |namespace| self.plan.namespaces.contains(&namespace);
-        if has(Namespace::Cgroup) {
-            self.explained("create a cgroup namespace", sys::security::unshare_cgroup_namespace())?;
-        }
-        if has(Namespace::Uts) {
-            let named = rustix::system::sethostname(self.plan.hostname.as_bytes());
-            self.explained("set the host name", named.map_err(Into::into))?;
-        }
-        Ok(())
-    }
-
-    /// These are the first steps that need a capability, and so where a host's restrictions show.
-    fn explained<T>(&self, step: &str, result: io::Result<T>) -> Result<T> {
-        result.map_err(|cause| namespaces::refusal(step, cause, &self.procfs))
+    fn enter_root(&mut self, procfs: &Procfs, rules: &mut Rules) -> Result<()> {
+        let plan = self.plan;
+        let mut root = rootfs::enter(plan, std::mem::take(&mut self.user.trees), rules)?;
+        self.warnings.append(&mut root.warnings);
+        let entered = self.network.take().map_or(Ok(()), PendingNetwork::enter);
+        entered.map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, procfs))?;
+        self.doors = net::inside::open(&plan.network, plan.strict)?;
+        let mut handles = open_windows(plan, root, self.channel)?;
+        handles.extend(self.doors.sockets.drain(..).map(|(door, fd)| (Handle::Door(door), fd)));
+        let installed = self.stdio.take().map(|stdio| install_stdio(stdio, &mut handles));
+        self.terminal = installed.transpose().step("set up the command's stdio")?.flatten();
+        hand_over(self.channel, handles)
     }
 }
 
@@ -219,17 +218,14 @@ fn install_stdio(
     stdio: Stdio,
     handles: &mut Vec<(Handle, OwnedFd)>,
 ) -> io::Result<Option<OwnedFd>> {
-    let install = |[input, output, errors]: [&OwnedFd; 3]| {
-        dup2_stdin(input).and(dup2_stdout(output)).and(dup2_stderr(errors))
-    };
     match stdio {
         Stdio::Pipes(pipes) => {
-            install(pipes.each_ref())?;
+            terminal::install(pipes.each_ref())?;
             Ok(None)
         }
         Stdio::Terminal(settings) => {
             let pty = terminal::open(&settings)?;
-            install([&pty.slave; 3])?;
+            terminal::install([&pty.slave; 3])?;
             handles.push((Handle::Terminal, pty.master));
             Ok(Some(pty.slave))
         }

@@ -31,7 +31,7 @@ use crate::{
     plan::Plan,
     report::Enforced,
     seccomp,
-    sys::{channel::Channel, process::Forked, security::random},
+    sys::{channel::Channel, process::Forked, security::token},
 };
 
 pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
@@ -91,8 +91,7 @@ fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
 }
 
 fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<Command> {
-    let word = || random().map(u64::from_ne_bytes).step("get random bytes");
-    let token = [word()?, word()?];
+    let token = token().step("get random bytes")?;
     let cores = limiter.cores();
     let extras = seccomp::Extras {
         token,

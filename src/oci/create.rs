@@ -1,0 +1,237 @@
+//! `create`, `start` and `run`.
+
+use std::{
+    fs,
+    os::{
+        fd::OwnedFd,
+        unix::net::{UnixListener, UnixStream},
+    },
+    time::SystemTime,
+};
+
+use ring::digest::{SHA256, digest};
+
+use super::{
+    Runtime,
+    args::{Create, Run},
+    container::{CONFIG, Container, GATE, Status, UNFINISHED_GATE, mount_at},
+    deadline, handover,
+    store::Record,
+};
+use crate::{
+    confine::{cgroup::tree::Tree, hooks, procfs::Procfs, rdt},
+    error::{Error, Result, Step},
+    host::processes::Identity,
+    plan::{Namespace, Plan, resources::Allotment, setup::Entry},
+    policy::{
+        Settings,
+        bundle::{
+            self, Flags,
+            config::{self, Config},
+        },
+    },
+    supervise::foreground::Foreground,
+    sys::process::Child,
+    text,
+    tier::gated::{self, Request},
+};
+
+/// A container that waits at its gate. We hold its lock, and its process is our child.
+struct Created {
+    container: Container,
+    config: Config,
+    process: Child,
+    terminal: Option<OwnedFd>,
+}
+
+impl Runtime {
+    pub(super) fn create(&self, args: &Create) -> Result<()> {
+        self.set_up(args, true).map(|created| created.process.detach())
+    }
+
+    pub(super) fn start(&self, id: &str) -> Result<()> {
+        let container = self.find_locked(id)?;
+        container.require("start", &[Status::Created])?;
+        let watchdog = self.open_gate(&container, &container.config()?)?;
+        watchdog.into_iter().for_each(Child::detach);
+        Ok(())
+    }
+
+    pub(super) fn run_container(&self, args: &Run) -> Result<u8> {
+        let Created { container, config, process, terminal } =
+            self.set_up(&args.create, args.detach)?;
+        let attended = || {
+            let foreground = (!args.detach).then(|| Foreground::take(terminal)).transpose()?;
+            let watchdog = self.open_gate(&container, &config)?;
+            let Some(foreground) = foreground else {
+                watchdog.into_iter().chain([process]).for_each(Child::detach);
+                return Ok(None);
+            };
+            foreground.attend(process).map(Some)
+        };
+        let status = attended();
+        let stays = status.as_ref().is_ok_and(|status| status.is_none() || args.keep);
+        // Another command may have deleted it meanwhile.
+        if !stays && container.entry.lock()? {
+            container.destroy(Some(&config), &self.log)?;
+        }
+        status.map(Option::unwrap_or_default)
+    }
+
+    fn set_up(&self, args: &Create, is_detached: bool) -> Result<Created> {
+        self.store.check_id(&args.id)?;
+        let bundle = fs::canonicalize(&args.bundle)
+            .step(format_args!("find the bundle {}", args.bundle.display()))?;
+        let source = config::read(&bundle.join(CONFIG))?;
+        let mut warnings = Vec::new();
+        let flags = Flags {
+            no_pivot: args.no_pivot,
+            keeps_keyring: args.no_new_keyring,
+            preserved_descriptors: args.handover.preserve_fds,
+        };
+        let read = |config: Config| {
+            let policy = bundle::named_policy(&config)?;
+            Ok((bundle::plan(&config, &bundle, policy.as_ref(), flags)?, policy, config))
+        };
+        let (plan, policy, config) = config::parse(&source, &mut warnings)
+            .and_then(read)
+            .map_err(|error: Error| error.within(CONFIG))?;
+        self.log.warn(warnings.iter().chain(&plan.warnings));
+        args.handover.check(plan.process.attributes.terminal.is_some(), is_detached)?;
+
+        let procfs = Procfs::open()?;
+        let entry = self.store.create(&args.id)?;
+        let record = self.describe(&args.id, bundle, &config, &plan, policy, &procfs);
+        let record = record.inspect_err(|_| drop(entry.remove()))?;
+        let mut container = Container { entry, record };
+        let mut has_run_hooks = false;
+        match self.launch(&mut container, &source, &plan, args, procfs, &mut has_run_hooks) {
+            Ok((process, terminal)) => Ok(Created { container, config, process, terminal }),
+            Err(error) => {
+                let undone = container.destroy(has_run_hooks.then_some(&config), &self.log);
+                self.log.warn(undone.err().map(|error| error.to_string()));
+                Err(error)
+            }
+        }
+    }
+
+    fn describe(
+        &self,
+        id: &str,
+        bundle: std::path::PathBuf,
+        config: &Config,
+        plan: &Plan<Allotment>,
+        policy: Option<Settings>,
+        procfs: &Procfs,
+    ) -> Result<Record> {
+        let root =
+            plan.setup.root.as_ref().ok_or_else(|| Error::input("root: the container has none"))?;
+        let shares_mounts = root.entry == Entry::Chroot
+            && plan.setup.joined.iter().all(|(kind, _)| *kind != Namespace::Mount);
+        // Containers under different roots can have one id.
+        let store = text::hexadecimal(
+            &digest(&SHA256, self.store.0.as_os_str().as_encoded_bytes()).as_ref()[..4],
+        );
+        Ok(Record {
+            id: id.to_owned(),
+            oci_version: config.oci_version.clone(),
+            bundle,
+            rootfs: root.path.clone(),
+            created: humantime::format_rfc3339_nanos(SystemTime::now()).to_string(),
+            annotations: config.annotations.clone(),
+            init: None,
+            has_pid_namespace: plan.namespaces.contains(&Namespace::Pid),
+            keeps_keyring: plan.setup.keeps_keyring,
+            mount_beneath_root: shares_mounts
+                .then(|| mount_at(&root.path))
+                .transpose()
+                .step("inspect the root")?
+                .map(|(mount, _)| mount),
+            cgroups: Tree::locate(
+                &plan.limits,
+                &format!("agentbox-{store}-{}", id.replace('+', "_")),
+                self.driver,
+                procfs,
+            )?,
+            rdt: plan.limits.intel_rdt.as_ref().map(|rdt| rdt::Class::of(rdt, id)).transpose()?,
+            policy,
+            time_limit: plan.setup.narrowing.as_ref().map(|narrowing| narrowing.time_limit),
+        })
+    }
+
+    fn launch(
+        &self,
+        container: &mut Container,
+        source: &[u8],
+        plan: &Plan<Allotment>,
+        args: &Create,
+        procfs: Procfs,
+        has_run_hooks: &mut bool,
+    ) -> Result<(Child, Option<OwnedFd>)> {
+        let Container { entry, record } = container;
+        entry.write(record)?;
+        let gate = UnixListener::bind(entry.short_path(UNFINISHED_GATE))
+            .step("create the container's gate")?;
+        record
+            .rdt
+            .iter()
+            .zip(&plan.limits.intel_rdt)
+            .try_for_each(|(class, rdt)| class.create(rdt))?;
+
+        let cache = plan.setup.filter.as_ref().and_then(|_| super::private_directory("seccomp"));
+        let cgroups = record.cgroups.clone();
+        let request = Request {
+            plan,
+            cgroups: &cgroups,
+            gate: Some(gate),
+            root: None,
+            filter_cache: cache.as_deref(),
+        };
+        let launched = gated::launch(request, procfs, |pid| {
+            record.init = Some(Identity::of(pid).step("identify the container's process")?);
+            entry.write(record)?;
+            fs::write(entry.path.join(CONFIG), source).step("copy config.json")?;
+            record.rdt.iter().try_for_each(|class| class.add(pid))
+        })?;
+        let mut ready = launched.until_ready(|| {
+            *has_run_hooks = true;
+            container.state_json(Status::Creating)
+        })?;
+        self.log.warn(ready.warning.take());
+        args.handover.give(&mut ready, "standard")?;
+        args.handover.write_pid(&ready.process)?;
+        let dir = &container.entry.path;
+        fs::rename(dir.join(UNFINISHED_GATE), dir.join(GATE))
+            .step("record that the container is created")?;
+        let terminal = ready.terminal.take();
+        Ok((ready.release()?, terminal))
+    }
+
+    /// Needs the lock, and gives it up. Returns the process that keeps the time limit, if any.
+    fn open_gate(&self, container: &Container, config: &Config) -> Result<Option<Child>> {
+        if config.process.is_none() {
+            return Err(Error::input("process: the container has none to start"));
+        }
+        let state = container.state_json(Status::Created)?;
+        let to_agent = handover::to_agent(
+            config.linux.seccomp.as_ref(),
+            container,
+            container.state(Status::Created).pid,
+        )?;
+        let watchdog = deadline::watch(container, &self.log)?;
+        let gate = container.entry.short_path(GATE);
+        let channel =
+            OwnedFd::from(UnixStream::connect(&gate).step("reach the container's process")?).into();
+        fs::remove_file(&gate).step("record that the container is started")?;
+        // A hook may call us again, and a hook that hangs must not keep the container from being deleted.
+        container.entry.unlock();
+        let started = gated::start(&channel, state, to_agent).and_then(|()| {
+            hooks::run(
+                "poststart",
+                &config.hooks.poststart,
+                &container.state_json(Status::Running)?,
+            )
+        });
+        started.or_else(|error| container.stop().and(Err(error))).map(|()| watchdog)
+    }
+}

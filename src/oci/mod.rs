@@ -1,0 +1,124 @@
+//! `agentbox-oci`: runc's command line, for containerd, Docker and Podman.
+
+mod args;
+mod container;
+mod control;
+mod create;
+mod deadline;
+mod exec;
+mod handover;
+mod inspect;
+mod log;
+mod seal;
+mod spec;
+mod store;
+mod update;
+
+use std::{env, path::PathBuf, process::ExitCode};
+
+use clap::Parser;
+
+use self::{
+    args::{Cli, Command, Rootless},
+    log::Log,
+    store::Store,
+};
+use crate::{
+    confine::cgroup::tree::Driver,
+    error::{Error, Result},
+    host::{self, dirs},
+    sys,
+};
+
+/// The version of the runtime specification that is implemented.
+const SPEC_VERSION: &str = "1.3.0";
+
+const FAILURE: u8 = 1;
+/// Any other could be the process's own.
+const FAILURE_OF_EXEC: u8 = 255;
+
+/// What every command needs of the global flags.
+struct Runtime {
+    store: Store,
+    log: Log,
+    driver: Driver,
+}
+
+pub fn main() -> ExitCode {
+    sys::process::keep_heap();
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            // Help that cannot be printed has no other place to go.
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
+        }
+    };
+    let log = Log::new(cli.log, cli.log_format, cli.debug);
+    let is_rootless = match cli.rootless {
+        Rootless::Auto => !host::is_real_root(),
+        Rootless::True => true,
+        Rootless::False => false,
+    };
+    let root = cli.root.unwrap_or_else(|| runtime_directory().join("oci"));
+    let runtime = Runtime {
+        store: Store(root),
+        log,
+        driver: Driver { is_systemd: cli.systemd_cgroup, is_rootless },
+    };
+    let failure = if matches!(cli.command, Command::Exec(_)) { FAILURE_OF_EXEC } else { FAILURE };
+    ExitCode::from(runtime.run(cli.command).unwrap_or_else(|error| {
+        runtime.log.error(&error);
+        failure
+    }))
+}
+
+/// Root's does not depend on the environment, since Podman's helpers each have another.
+fn runtime_directory() -> PathBuf {
+    match dirs::from_env("XDG_RUNTIME_DIR") {
+        _ if host::is_real_root() => "/run/agentbox".into(),
+        // In Podman's user namespace we seem to be root, and the directory root's.
+        Some(dir) if rustix::process::geteuid().is_root() => dir.join("agentbox"),
+        _ => dirs::runtime(),
+    }
+}
+
+/// A directory of our own beneath [`runtime_directory`], if one can be had.
+fn private_directory(name: &str) -> Option<PathBuf> {
+    let parent = runtime_directory();
+    let dir = parent.join(name);
+    dirs::create_private(&dir).and_then(|()| dirs::check_private(&parent)).ok().map(|()| dir)
+}
+
+impl Runtime {
+    fn run(&self, command: Command) -> Result<u8> {
+        if let Some(preserved) = command.launches() {
+            handover::check_preserved(preserved)?;
+            seal::ensure(env::args_os())?;
+            // If the caller ignores it, the kernel throws our children's statuses away.
+            let _ = sys::signal::restore_default(libc::SIGCHLD);
+        }
+        match command {
+            Command::Run(run) => return self.run_container(&run),
+            Command::Exec(exec) => return self.exec(*exec),
+            Command::Create(create) => self.create(&create),
+            Command::Start { id } => self.start(&id),
+            Command::State { id } => self.state(&id),
+            Command::Kill { all, id, signal } => self.kill(&id, &signal, all),
+            Command::Delete { force, id } => self.delete(&id, force),
+            Command::Pause { id } => self.set_paused(&id, true),
+            Command::Resume { id } => self.set_paused(&id, false),
+            Command::Ps { format, id, options } => self.ps(&id, format, &options),
+            Command::List { format, quiet } => self.list(format, quiet),
+            Command::Update(update) => self.update(*update),
+            Command::Events { stats, interval, id } => self.events(&id, stats, interval),
+            Command::Spec { bundle, rootless } => spec::write_example(&bundle, rootless),
+            Command::Features => spec::print_features(),
+            Command::Checkpoint { .. } | Command::Restore { .. } => {
+                Err(Error::input("checkpoint and restore are out of scope for agentbox-oci")
+                    .with_remedy("use runc or crun for that container"))
+            }
+        }
+        .map(|()| 0)
+    }
+}

@@ -1,0 +1,288 @@
+//! A process of an OCI container, from its birth to its program.
+
+use std::{
+    convert::Infallible,
+    io,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixListener,
+    },
+};
+
+use nix::sys::signal::SigSet;
+use rustix::{
+    fs::{FileType, Mode, OFlags, fchown, fstat},
+    io::Errno,
+    process::{Gid, Uid, chroot, fchdir, umask},
+    stdio::{stderr, stdin, stdout},
+    termios::Winsize,
+};
+
+use super::{FromInit, ToInit};
+use crate::{
+    confine::{
+        bundle_root::{self, Prepared, Sources},
+        cgroup::tree::{Entrance, Tree},
+        command::Program,
+        entry::{self, Launcher},
+        hooks,
+        landlock::{Abi, Fence, Grant, Rules},
+        mount, namespaces, net_devices, nodes, privileges,
+        procfs::Procfs,
+        terminal,
+    },
+    error::{Error, Result, Step},
+    host::accounts::Accounts,
+    plan::{Ids, Namespace, Plan, resources::Allotment, setup::IdRange},
+    seccomp::container::Loadable,
+    sys::{self, channel::Channel},
+};
+
+pub(super) struct Init<'a> {
+    pub plan: &'a Plan<Allotment>,
+    pub cgroups: &'a Tree,
+    pub entrance: Entrance,
+    pub sources: Option<Sources>,
+    pub gate: Option<UnixListener>,
+    pub root: Option<OwnedFd>,
+    pub filters: Vec<Loadable>,
+    pub token: [u64; 2],
+    /// To the runtime, and after the gate to whoever opened that.
+    pub channel: Channel,
+    pub prepared: Option<Prepared<'a>>,
+    /// The master.
+    pub terminal: Option<OwnedFd>,
+}
+
+impl Init<'_> {
+    pub(super) fn run(mut self, procfs: Procfs, landlock: Abi) -> ! {
+        // Unwinding would run the runtime's destructors here.
+        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+        let Err(error) = self.become_program(procfs, landlock);
+        // If this fails the runtime is gone, and nobody is left to tell.
+        let _ = self.channel.send(&FromInit::Failed(error));
+        sys::process::exit(1)
+    }
+
+    fn hear(&self) -> Result<ToInit> {
+        self.channel
+            .receive()
+            .and_then(|message| message.ok_or_else(|| io::ErrorKind::UnexpectedEof.into()))
+            .step("hear the runtime")
+    }
+
+    fn become_program(&mut self, procfs: Procfs, landlock: Abi) -> Result<Infallible> {
+        let plan = self.plan;
+        let warning = entry::confine(plan, procfs, Rules::new(landlock, Fence::Files)?, self)?;
+        // A container may be created with no process, though not started.
+        let program = (!plan.process.args.is_empty()).then(|| self.find_program()).transpose()?;
+        // Until its program runs, a signal should do to the container what it would do then.
+        SigSet::empty().thread_set_mask().step("unblock signals")?;
+
+        let master = self.terminal.take();
+        let keep: Vec<_> = master
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(self.gate.iter().map(AsFd::as_fd))
+            .chain([self.channel.as_fd()])
+            .collect();
+        sys::process::close_all_from(3 + plan.setup.preserved_descriptors, &keep)
+            .step("close the runtime's descriptors")?;
+        self.channel
+            .send_with(&FromInit::Ready { warning }, master.as_ref().map(AsFd::as_fd).as_slice())
+            .step("reach the runtime")?;
+        drop(master);
+        let state = match (self.hear()?, self.gate.take()) {
+            (ToInit::Release, Some(gate)) => self.wait_at(&gate)?,
+            (ToInit::Go { state }, None) => state,
+            _ => return Err(Error::setup("the runtime did not release the container's process")),
+        };
+        hooks::run("startContainer", &plan.setup.hooks.start_container, &state)?;
+        let program =
+            program.ok_or_else(|| Error::input("process: the container has none to start"))?;
+        program.set_limits().step("apply process.rlimits")?;
+        self.execute(&program)
+    }
+
+    fn find_program(&self) -> Result<Program> {
+        let process = &self.plan.process;
+        let has = |name: &str| {
+            process
+                .env
+                .iter()
+                .any(|variable| crate::plan::variable_name(variable) == name.as_bytes())
+        };
+        let home = (!has("HOME")).then(|| {
+            let home = Accounts::read().by_uid(process.user.uid).map(|account| account.home);
+            format!("HOME={}", home.unwrap_or_else(|| "/".into()).display())
+        });
+        Program::new(process, process.rlimits.clone(), self.token)?
+            .with_variables(home.as_slice())?
+            .found()
+    }
+
+    /// A `start` that dies before it has said so has started nothing.
+    fn wait_at(&mut self, gate: &UnixListener) -> Result<String> {
+        sys::signal::exit_on_termination().step("handle signals")?;
+        loop {
+            self.channel = OwnedFd::from(gate.accept().step("wait to be started")?.0).into();
+            if let Ok(ToInit::Go { state }) = self.hear() {
+                return Ok(state);
+            }
+        }
+    }
+
+    /// From the first filter on, only calls that carry the token are sure to be allowed.
+    fn execute(&self, program: &Program) -> ! {
+        let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
+        let load = |filter: &Loadable| match sys::security::load_filter_with(
+            &filter.bytes,
+            filter.flags,
+            self.token,
+        )? {
+            Some(listener) => {
+                // `execve` closes it.
+                let listener = std::mem::ManuallyDrop::new(listener);
+                self.channel.send_past_filter(
+                    &FromInit::Listener,
+                    Some(listener.as_fd()),
+                    self.token,
+                )
+            }
+            None => Ok(()),
+        };
+        let failure = match self.filters.iter().try_for_each(load) {
+            Ok(()) => FromInit::NotExecuted(errno(program.execute())),
+            Err(error) => FromInit::NotFiltered(errno(error)),
+        };
+        let _ = self.channel.send_past_filter(&failure, None, self.token);
+        sys::process::exit_with_token(1, self.token)
+    }
+
+    fn build_root(&mut self, mut root: Prepared, procfs: &Procfs) -> Result<()> {
+        let Plan { process, setup, .. } = self.plan;
+        let callers_umask = umask(Mode::empty());
+        let sources =
+            self.sources.take().ok_or_else(|| Error::setup("the mounts were made twice"))?;
+        root.fill(sources, &process.cwd, process.attributes.terminal.is_some())?;
+        umask(callers_umask);
+        if self.plan.pauses() {
+            self.channel.send(&FromInit::Mounted).step("reach the runtime")?;
+            let ToInit::Resume { state, addresses } = self.hear()? else {
+                return Err(Error::setup("the runtime did not resume the container's process"));
+            };
+            setup
+                .net_devices
+                .iter()
+                .zip(&addresses)
+                .try_for_each(|((_, name), addresses)| net_devices::restore(name, addresses))?;
+            root.change_into().step("enter the root")?;
+            hooks::run("createContainer", &setup.hooks.create_container, &state)?;
+        }
+        // After the hooks, which may have made the interface that one of these is about.
+        namespaces::set_sysctls(&setup.sysctls, procfs)?;
+        root.enter()
+    }
+
+    fn install_stdio(&mut self) -> io::Result<()> {
+        let uid = Uid::from_raw(self.plan.process.user.uid);
+        let Some((ws_row, ws_col)) = self.plan.process.attributes.terminal else {
+            // Opening /dev/stdout is checked against a pipe's owner. Files stay the caller's.
+            for stream in [stdin(), stdout(), stderr()] {
+                if fstat(stream).is_ok_and(|stat| {
+                    FileType::from_raw_mode(stat.st_mode) == FileType::Fifo
+                        && stat.st_uid != uid.as_raw()
+                }) {
+                    // An owner who is not mapped here cannot be changed. Writing works regardless.
+                    let _ = fchown(stream, Some(uid), None::<Gid>);
+                }
+            }
+            return Ok(());
+        };
+        let size = Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
+        let pty = terminal::open(&terminal::Settings { modes: None, size })?;
+        fchown(&pty.slave, Some(uid), None)?;
+        if self.plan.setup.root.as_ref().is_some_and(|root| root.devices.is_some()) {
+            let console = rustix::fs::open(
+                nodes::CONSOLE,
+                OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
+                Mode::empty(),
+            )?;
+            mount::attach(mount::clone_tree(&pty.slave)?, console)?;
+        }
+        terminal::install([&pty.slave; 3])?;
+        self.terminal = Some(pty.master);
+        Ok(())
+    }
+
+    fn add_rules(&self, rules: &mut Rules) -> Result<()> {
+        let Some(narrowing) = &self.plan.setup.narrowing else { return Ok(()) };
+        let usual = [("/", Grant::Read), ("/dev", Grant::Device), ("/proc", Grant::Device)]
+            .map(|(path, grant)| (path.as_ref(), grant));
+        for (path, grant) in usual
+            .into_iter()
+            .chain(narrowing.writable.iter().map(|path| (path.as_path(), Grant::Write)))
+        {
+            // A link in the image must not choose what is writable.
+            match sys::fs::open_exact(path) {
+                Err(Errno::NOENT | Errno::NOTDIR | Errno::LOOP) => {}
+                place => rules
+                    .allow(place.step(format_args!("open {}", path.display()))?.as_fd(), grant)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Launcher for Init<'_> {
+    fn settle_in(&mut self, _: &Procfs) -> Result<()> {
+        let Plan { namespaces, setup, process, .. } = self.plan;
+        std::mem::take(&mut self.entrance).join()?;
+        if self.plan.waits_to_be_placed(self.cgroups) {
+            self.hear()?;
+        }
+        let has_user_namespace = namespaces
+            .iter()
+            .chain(setup.joined.iter().map(|(kind, _)| kind))
+            .any(|kind| *kind == Namespace::User);
+        if let Some((root, sources)) = setup.root.as_ref().zip(self.sources.as_mut()) {
+            self.prepared = Some(bundle_root::open(root, sources, self.cgroups)?);
+            if has_user_namespace {
+                // The runtime's ids may reach sources that the container's root cannot.
+                sources.open_all(root);
+            }
+        }
+        if !has_user_namespace {
+            return Ok(());
+        }
+        // Nothing can be created by an id that is not mapped.
+        let root_or = |ranges: &[IdRange], own| {
+            if ranges.is_empty() || ranges.iter().any(|range| range.holds(0)) { 0 } else { own }
+        };
+        let ids = Ids {
+            uid: root_or(&setup.id_maps.uids, process.user.uid),
+            gid: root_or(&setup.id_maps.gids, process.user.gid),
+        };
+        match privileges::change_ids(ids) {
+            // A namespace that is joined need not map its root.
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                privileges::change_ids(process.user)
+            }
+            other => other,
+        }
+    }
+
+    fn enter_root(&mut self, procfs: &Procfs, rules: &mut Rules) -> Result<()> {
+        if self.plan.namespaces.contains(&Namespace::Network) {
+            sys::net::raise_loopback().step("raise the loopback interface")?;
+        }
+        if let Some(root) = self.prepared.take() {
+            self.build_root(root, procfs)?;
+        }
+        if let Some(root) = self.root.take() {
+            fchdir(root).and_then(|()| chroot(".")).step("enter the container's root")?;
+        }
+        self.install_stdio().step("set up the process's stdio")?;
+        self.add_rules(rules)
+    }
+}
