@@ -18,6 +18,8 @@ use crate::{
 };
 
 const ANNOTATION: &str = "io.agentbox.policy";
+/// Set by containerd itself, over anything that the pod says.
+const CONTAINER_TYPE: &str = "io.kubernetes.cri.container-type";
 const OPERATORS_POLICIES: &str = "/etc/agentbox/policies";
 
 /// Whoever writes a pod chooses the annotation, so it names only what the operator has provided.
@@ -37,6 +39,11 @@ fn load(name: &str, host: &Host) -> Result<Settings> {
 
 /// The policy that `config` names, if it names one.
 pub(crate) fn named_policy(config: &Config) -> Result<Option<Settings>> {
+    // A pod's annotations reach its sandbox too, which only holds namespaces, and whose end at the
+    // time limit would end the pod.
+    if config.annotations.get(CONTAINER_TYPE).is_some_and(|kind| kind == "sandbox") {
+        return Ok(None);
+    }
     let settings =
         config.annotations.get(ANNOTATION).map(|name| load(name.trim(), &Host::observe()));
     settings.transpose().map_err(|error| error.within(format_args!("annotations.{ANNOTATION}")))
