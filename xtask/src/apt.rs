@@ -35,11 +35,12 @@ pub fn dependencies(package: &str) -> Result<Vec<String>> {
     Ok(words_after("Depends:", &listing))
 }
 
-/// `package` and those of its dependencies that this system lacks.
-pub fn closure(package: &str) -> Result<Vec<String>> {
+/// `packages` and those of their dependencies that this system lacks.
+pub fn closure(packages: &[&str]) -> Result<Vec<String>> {
     ensure_lists()?;
     let plan = Command::new("apt-get")
-        .args(["install", "--simulate", "--reinstall", "--no-install-recommends", package])
+        .args(["install", "--simulate", "--reinstall", "--no-install-recommends"])
+        .args(packages)
         .read()?;
     Ok(words_after("Inst", &plan))
 }

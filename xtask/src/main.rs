@@ -3,7 +3,10 @@
 mod apt;
 mod bench;
 mod binaries;
+mod cache;
+mod engines;
 mod guest;
+mod kubernetes;
 mod process;
 mod setup;
 mod test;
@@ -46,6 +49,8 @@ enum Task {
     Bench(bench::Options),
     #[command(hide = true)]
     BenchClient(bench::Client),
+    #[command(hide = true)]
+    BenchOci(bench::Contest),
 }
 
 fn main() -> ExitCode {
@@ -74,6 +79,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Tidy => tidy::run(&workspace()?.root)?,
         Task::Bench(options) => bench::run(&workspace()?, &options)?,
         Task::BenchClient(client) => client.run()?,
+        Task::BenchOci(contest) => contest.run()?,
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -56,6 +56,7 @@ const TEST: &[Need] = &[
     ("default-jdk-headless", Program("javac")),
     ("make", Program("make")),
     ("util-linux", Program("setpriv")),
+    ("bsdutils", Program("script")),
     ("busybox-static", Program("busybox")),
     ("curl", Program("curl")),
     ("iproute2", Program("ip")),
@@ -75,8 +76,14 @@ const GUEST: &[Need] = &[
     ("libpam-systemd", Library("security/pam_systemd.so")),
 ];
 
-const BENCH: &[Need] =
-    &[("bubblewrap", Program("bwrap")), ("git", Program("git")), ("socat", Program("socat"))];
+const BENCH: &[Need] = &[
+    ("bubblewrap", Program("bwrap")),
+    ("git", Program("git")),
+    ("socat", Program("socat")),
+    ("runc", Program("runc")),
+    ("crun", Program("crun")),
+    ("busybox-static", Program("busybox")),
+];
 
 impl Set {
     fn needs(self) -> &'static [Need] {

@@ -6,10 +6,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::binaries;
 use crate::guest::{self, Guest, Job, Unavailable};
+use crate::process::is_root;
 use crate::setup::{self, Set};
 use crate::workspace::{Workspace, executables};
+use crate::{apt, binaries, engines, kubernetes};
 
 const GUEST_TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
 
@@ -21,12 +22,18 @@ pub struct Options {
     /// Test in the guests only
     #[arg(long)]
     guest: bool,
+    /// Instead, have a Kubernetes cluster in a guest complete the example Job
+    #[arg(long, conflicts_with_all = ["host", "guest", "filter"])]
+    kubernetes: bool,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
 
 /// Runs every stage even after one has failed, and ends with a line for each.
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
+    if options.kubernetes {
+        return kubernetes::test(workspace);
+    }
     setup::ensure(&[Set::Build, Set::Test])?;
     let agentbox = binaries::build(workspace)?;
     let blackbox = build_tests(workspace)?;
@@ -86,11 +93,14 @@ fn build_tests(workspace: &Workspace) -> Result<PathBuf> {
 }
 
 fn on_host(workspace: &Workspace, agentbox: &Path, filter: Option<&str>) -> Result<()> {
+    // The engine tests need root, and without apt they look for the system's own engines.
+    let engines = (is_root() && apt::is_available()).then(engines::obtain).transpose()?;
     let status = workspace
         .cargo()
         .args(["test", "--workspace", "--no-fail-fast", "--"])
         .args(filter)
         .env("AGENTBOX_BIN", agentbox)
+        .envs(engines.map(|tree| ("AGENTBOX_TEST_ENGINES", tree)))
         .status()
         .context("cannot start Cargo")?;
     ensure!(status.success(), "`cargo test` failed ({status})");

@@ -2,6 +2,7 @@
 
 mod account;
 mod network;
+mod oci;
 mod startup;
 mod timing;
 mod traffic;
@@ -10,6 +11,7 @@ use std::{fs, thread};
 
 use anyhow::Result;
 
+pub use self::oci::Contest;
 pub use self::traffic::Client;
 use crate::binaries;
 use crate::setup::{self, Set};
@@ -19,7 +21,7 @@ use crate::workspace::Workspace;
 pub struct Options {
     /// What to measure [default: everything]
     suite: Option<Suite>,
-    /// How many times each contender of the start-up suite is timed
+    /// How many times each contender of the start-up and OCI suites is timed
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
@@ -30,6 +32,8 @@ enum Suite {
     Startup,
     /// The gateway's speed, and its memory under a thousand connections
     Network,
+    /// The time to run an OCI bundle, beside runc and crun
+    Oci,
 }
 
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
@@ -42,6 +46,9 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         match suite {
             Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
             Suite::Network => network::run(&agentbox)?,
+            Suite::Oci => {
+                oci::run(&agentbox.with_file_name("agentbox-oci"), options.rounds.into())?
+            }
         }
     }
     Ok(())

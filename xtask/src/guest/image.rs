@@ -8,10 +8,10 @@ use std::process::Command;
 
 use anyhow::{Context as _, Result};
 
-use super::cache::Cache;
 use super::kernel::Kernel;
 use super::{Guest, Job};
 use crate::apt;
+use crate::cache::Cache;
 use crate::process::{Run as _, system_program};
 
 const INIT: &str = include_str!("../../guest/init");

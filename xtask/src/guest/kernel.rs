@@ -7,9 +7,9 @@ use std::{env, fs};
 use anyhow::{Context as _, Result, bail};
 use tempfile::TempDir;
 
-use super::cache::Cache;
 use super::{Guest, Unavailable};
 use crate::apt;
+use crate::cache::Cache;
 use crate::process::Run as _;
 
 /// Names a directory of kernel packages, for systems whose apt does not offer Debian's.

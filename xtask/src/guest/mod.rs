@@ -1,6 +1,5 @@
 //! QEMU guests, for the kernels and the cgroup set-ups that this machine may lack.
 
-mod cache;
 mod image;
 mod kernel;
 mod qemu;
@@ -11,10 +10,10 @@ use std::{env, fmt};
 
 use anyhow::{Context as _, Result, ensure};
 
+use crate::cache::Cache;
 use crate::setup::{self, Set};
 use crate::workspace::Workspace;
 use crate::{apt, binaries};
-use cache::Cache;
 
 /// The machines that every test run boots.
 pub static GUESTS: [Guest; 2] = [
@@ -23,7 +22,7 @@ pub static GUESTS: [Guest; 2] = [
         landlock_abi: 6,
         init: Init::Systemd,
         modules: "virtio_blk netfs 9pnet 9pnet_virtio 9p overlay \
-                  crc16 crc32c_generic mbcache jbd2 ext4",
+                  crc16 crc32c_generic mbcache jbd2 ext4 veth",
     },
     Guest {
         series: "6.1",

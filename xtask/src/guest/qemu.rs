@@ -7,9 +7,9 @@ use std::{fs, thread};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
-use super::cache::Cache;
 use super::kernel::Kernel;
 use crate::apt;
+use crate::cache::Cache;
 use crate::process::system_program;
 
 const PROGRAM: &str = "qemu-system-x86_64";
@@ -79,7 +79,7 @@ fn command(cache: &Cache) -> Result<Command> {
     // The copy relies on libraries that were installed when it was made, so try it each time.
     let is_usable =
         |root: &Path| unpacked(root).arg("-version").output().is_ok_and(|run| run.status.success());
-    let unpack = |root: &Path| apt::unpack(|| apt::closure("qemu-system-x86"), root);
+    let unpack = |root: &Path| apt::unpack(|| apt::closure(&["qemu-system-x86"]), root);
     Ok(unpacked(&cache.entry("qemu", is_usable, unpack)?))
 }
 
