@@ -57,7 +57,7 @@ pub(crate) fn plan(
 ) -> Result<Plan<Allotment>> {
     check_version(&config.oci_version)?;
     let linux = &config.linux;
-    let mut plan = Plan::of_container(Process::default());
+    let mut plan = Plan::of_container(Process { cwd: "/".into(), ..Process::default() });
     let namespaces = Namespaces::of(linux)?;
     if let Some(process) = &config.process {
         plan.process = process::process(
