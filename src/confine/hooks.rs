@@ -12,11 +12,13 @@ use rustix::{
     fs::{MemfdFlags, memfd_create},
     process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open},
 };
+use serde_json::Value;
 
 use crate::{
-    error::{Error, Result, describe},
+    error::{Error, Result, Step, describe},
     plan::setup::Hook,
-    sys::process::exits_within,
+    seccomp::container::Loadable,
+    sys::{self, process::exits_within},
 };
 
 /// How much of a failed hook's output goes into the error.
@@ -27,8 +29,32 @@ pub(crate) fn run(stage: &str, hooks: &[Hook], state: &str) -> Result<()> {
     hooks.iter().enumerate().try_for_each(|(index, hook)| run_one(stage, index, hook, state))
 }
 
+/// As [`run`], for the container's own process: its hooks are told its PID as they see it.
+pub(crate) fn run_inside(
+    stage: &str,
+    hooks: &[Hook],
+    state: &str,
+    filters: &[Loadable],
+) -> Result<()> {
+    hooks.iter().enumerate().try_for_each(|(index, hook)| {
+        let mut state: Value = serde_json::from_str(state).step("read the container's state")?;
+        state["pid"] = std::process::id().into();
+        run_filtered(stage, index, hook, &state.to_string(), filters)
+    })
+}
+
 pub(crate) fn run_one(stage: &str, index: usize, hook: &Hook, state: &str) -> Result<()> {
-    execute(hook, state).map_err(|error| {
+    run_filtered(stage, index, hook, state, &[])
+}
+
+fn run_filtered(
+    stage: &str,
+    index: usize,
+    hook: &Hook,
+    state: &str,
+    filters: &[Loadable],
+) -> Result<()> {
+    execute(hook, state, filters).map_err(|error| {
         Error::setup(format!(
             "hooks.{stage}[{index}]: {} failed: {}",
             hook.path.display(),
@@ -37,7 +63,7 @@ pub(crate) fn run_one(stage: &str, index: usize, hook: &Hook, state: &str) -> Re
     })
 }
 
-fn execute(hook: &Hook, state: &str) -> io::Result<()> {
+fn execute(hook: &Hook, state: &str, filters: &[Loadable]) -> io::Result<()> {
     // Files rather than pipes: a hook may leave a daemon behind that holds them, or read nothing.
     let file = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
     let (mut input, mut output) = (file("state")?, file("output")?);
@@ -49,6 +75,9 @@ fn execute(hook: &Hook, state: &str) -> io::Result<()> {
     }
     if let Some(env) = &hook.env {
         command.env_clear().envs(env.iter().filter_map(|variable| variable.split_once('=')));
+    }
+    for filter in filters {
+        sys::security::filter_child(&mut command, filter.bytes.clone());
     }
     let mut child = command
         .stdin(input)

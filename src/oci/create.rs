@@ -195,7 +195,8 @@ impl Runtime {
         })?;
         let mut ready = launched.until_ready(|| {
             *has_run_hooks = true;
-            container.state_json(Status::Creating)
+            // By the specification it is created once its environment exists, before any hook.
+            container.state_json(Status::Created)
         })?;
         self.log.warn(ready.warning.take());
         args.handover.give(&mut ready, "standard")?;

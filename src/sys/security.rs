@@ -2,7 +2,11 @@
 
 use std::{
     io,
-    os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
+        unix::process::CommandExt,
+    },
+    process::Command,
     ptr,
 };
 
@@ -35,6 +39,12 @@ pub(crate) fn load_filter_with(
     // SAFETY: with this flag, the kernel has just made the descriptor.
     Ok((flags & libc::SECCOMP_FILTER_FLAG_NEW_LISTENER != 0)
         .then(|| unsafe { OwnedFd::from_raw_fd(fd) }))
+}
+
+/// Makes `command` start under a compiled filter. With no listener, a call that would notify fails.
+pub(crate) fn filter_child(command: &mut Command, program: Vec<u8>) {
+    // SAFETY: loading a filter is one system call, with no allocation or lock.
+    unsafe { command.pre_exec(move || load_filter(&program)) };
 }
 
 /// Puts this thread, and all that it starts, under a compiled filter.

@@ -20,7 +20,7 @@ use crate::{
     plan::{
         Namespace, Plan, Process,
         resources::{Allotment, Resources},
-        setup::{Entry, IdMaps, Setup},
+        setup::{Entry, Hooks, IdMaps, Setup},
     },
     sys,
 };
@@ -111,7 +111,7 @@ pub(crate) fn plan(
             .collect::<Result<_>>()?,
         time_offsets: linux.time_offsets.clone(),
         net_devices: linux.net_devices.iter().map(named).collect(),
-        hooks: config.hooks.clone(),
+        hooks: hooks(config),
         filter: linux.seccomp.clone(),
         keeps_keyring: flags.keeps_keyring,
         preserved_descriptors: flags.preserved_descriptors,
@@ -189,6 +189,17 @@ fn check_hooks(config: &Config) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// A `startContainer` hook is the image's program, which must not inherit the runtime's variables.
+fn hooks(config: &Config) -> Hooks {
+    let mut hooks = config.hooks.clone();
+    for hook in &mut hooks.start_container {
+        hook.env.get_or_insert_with(|| {
+            config.process.iter().flat_map(|process| process.env.clone()).collect()
+        });
+    }
+    hooks
 }
 
 fn own_namespace(kind: Namespace) -> PathBuf {

@@ -97,7 +97,12 @@ impl Init<'_> {
             (ToInit::Go { state }, None) => state,
             _ => return Err(Error::setup("the runtime did not release the container's process")),
         };
-        hooks::run("startContainer", &plan.setup.hooks.start_container, &state)?;
+        hooks::run_inside(
+            "startContainer",
+            &plan.setup.hooks.start_container,
+            &state,
+            &self.filters,
+        )?;
         let program =
             program.ok_or_else(|| Error::input("process: the container has none to start"))?;
         program.set_limits().step("apply process.rlimits")?;
@@ -177,7 +182,7 @@ impl Init<'_> {
                 .zip(&addresses)
                 .try_for_each(|((_, name), addresses)| net_devices::restore(name, addresses))?;
             root.change_into().step("enter the root")?;
-            hooks::run("createContainer", &setup.hooks.create_container, &state)?;
+            hooks::run_inside("createContainer", &setup.hooks.create_container, &state, &[])?;
         }
         // After the hooks, which may have made the interface that one of these is about.
         namespaces::set_sysctls(&setup.sysctls, procfs)?;
