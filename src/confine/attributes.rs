@@ -46,6 +46,18 @@ pub(super) fn apply(attributes: &Attributes, procfs: &Procfs) -> Result<()> {
     Ok(())
 }
 
+/// `process` is a name in `/proc`, and must still be dumpable: its files are root's otherwise.
+pub(crate) fn adjust_oom_score(
+    attributes: &Attributes,
+    process: &str,
+    procfs: &Procfs,
+) -> Result<()> {
+    let Some(adjustment) = attributes.oom_score_adjustment else { return Ok(()) };
+    procfs
+        .write(&format!("{process}/oom_score_adj"), &adjustment.to_string())
+        .step("apply process.oomScoreAdj")
+}
+
 pub(crate) fn bind_to(cores: Option<&[usize]>) -> Result<()> {
     let Some(cores) = cores else { return Ok(()) };
     let mut set = CpuSet::new();

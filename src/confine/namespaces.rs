@@ -12,7 +12,7 @@ use rustix::{
     thread::{LinkNameSpaceType, move_into_link_name_space},
 };
 
-use super::procfs::Procfs;
+use super::{attributes, procfs::Procfs};
 use crate::{
     error::{Error, Result, Step},
     plan::{Namespace, Plan, setup::TimeOffset},
@@ -82,10 +82,12 @@ pub(crate) fn fork_joining<L>(
     let Forked::Parent(mut go_between) = fork_into(0, cgroup).step("start a process")? else {
         // An ordinary user could not write the id maps of a process that is not dumpable.
         let may_hide = geteuid().is_root() || !plan.namespaces.contains(&Namespace::User);
-        let hidden =
-            if may_hide { set_dumpable_behavior(DumpableBehavior::NotDumpable) } else { Ok(()) };
-        let forked =
-            hidden.step("hide the launcher's memory").and_then(|()| join(joined)).and_then(|()| {
+        let hide =
+            || if may_hide { set_dumpable_behavior(DumpableBehavior::NotDumpable) } else { Ok(()) };
+        let forked = attributes::adjust_oom_score(&plan.process.attributes, "self", procfs)
+            .and_then(|()| hide().step("hide the launcher's memory"))
+            .and_then(|()| join(joined))
+            .and_then(|()| {
                 fork_into(flags | libc::CLONE_PARENT, None)
                     .map_err(|cause| refusal(FORK_STEP, cause, procfs))
             });

@@ -194,10 +194,9 @@ pub(crate) fn launch<'a>(
     if cgroups.needs_process_first() {
         cgroups.create(&plan.limits.resources, Some(pid), &procfs)?;
     }
-    if let Some(adjustment) = plan.process.attributes.oom_score_adjustment {
-        procfs
-            .write(&format!("{pid}/oom_score_adj"), &adjustment.to_string())
-            .step("apply process.oomScoreAdj")?;
+    // A process that joins namespaces is born with it.
+    if plan.setup.joined.is_empty() {
+        attributes::adjust_oom_score(&plan.process.attributes, &pid.to_string(), &procfs)?;
     }
     if plan.waits_to_be_placed(cgroups) {
         tell(&launched.channel, &ToInit::Placed);
