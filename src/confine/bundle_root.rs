@@ -149,6 +149,19 @@ impl Prepared<'_> {
         InRoot(self.root.as_fd())
     }
 
+    /// Where a mount goes. What may be mounted in `/proc` was decided by name, so no link may lead there.
+    fn destination(&self, target: &Path, kind: FileType) -> io::Result<OwnedFd> {
+        let place = self.inside().open_or_create(target, kind)?;
+        if !target.starts_with("/proc")
+            && fs::fstatfs(&place)?.f_type == fs::PROC_SUPER_MAGIC
+            && let Ok(proc) = self.inside().open("/proc".as_ref())
+            && fs::fstat(proc)?.st_dev == fs::fstat(&place)?.st_dev
+        {
+            return Err(io::Error::other("a link leads from there into /proc"));
+        }
+        Ok(place)
+    }
+
     /// Needs a umask of zero.
     pub(crate) fn fill(&mut self, sources: Sources, cwd: &Path, has_terminal: bool) -> Result<()> {
         for (index, (mount, source)) in self.plan.mounts.iter().zip(sources.0).enumerate() {
@@ -198,7 +211,7 @@ impl Prepared<'_> {
             Some(kind) => new_mount(
                 kind,
                 &mount.source,
-                &self.inside().open_or_create(target, FileType::Directory)?,
+                &self.destination(target, FileType::Directory)?,
                 options,
             )?,
         }
@@ -224,7 +237,7 @@ impl Prepared<'_> {
         if attributes != MountAttributes::default() {
             change_mount(tree.as_fd(), attributes.into(), Depth::Top)?;
         }
-        mount::attach(tree, self.inside().open_or_create(target, kind)?)
+        mount::attach(tree, self.destination(target, kind)?)
     }
 
     fn tmpfs(&mut self, Attachment { target, source, options, .. }: &Attachment) -> io::Result<()> {
@@ -233,7 +246,7 @@ impl Prepared<'_> {
         if let Ok(covered) = self.inside().open(target).and_then(fs::fstat) {
             writable.data.insert(0, format!("mode={:o}", covered.st_mode & 0o7777));
         }
-        let covered = self.inside().open_or_create(target, FileType::Directory)?;
+        let covered = self.destination(target, FileType::Directory)?;
         let original =
             options.copies_up.then(|| copy_up::open_directory(&covered, c".")).transpose()?;
         new_mount("tmpfs", source, &covered, &writable)?;
@@ -256,7 +269,7 @@ impl Prepared<'_> {
             self.bind(mount::clone_tree(open_exact(dir)?)?, target, attributes)
         };
         if super::cgroup::tree::is_unified() {
-            let place = self.inside().open_or_create(target, FileType::Directory)?;
+            let place = self.destination(target, FileType::Directory)?;
             return match new_mount("cgroup2", &mount.source, &place, options) {
                 Err(Errno::PERM | Errno::BUSY) => {
                     self.cgroups.views().try_for_each(|(_, dir)| bind_own(dir, target))
@@ -272,7 +285,7 @@ impl Prepared<'_> {
         new_mount(
             "tmpfs",
             "tmpfs".as_ref(),
-            &self.inside().open_or_create(target, FileType::Directory)?,
+            &self.destination(target, FileType::Directory)?,
             &frame,
         )?;
         let frame_mount = self.inside().open(target)?;
