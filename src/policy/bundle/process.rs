@@ -68,8 +68,10 @@ pub(super) fn process(
     }
     let config::User { uid, gid, .. } = process.user;
     // To the kernel it means "no change", which would leave the process root.
-    if [uid, gid].contains(&u32::MAX) {
-        return Err(invalid("process.user", format!("{} is not an id", u32::MAX)));
+    if let Some((name, id)) =
+        [("uid", uid), ("gid", gid)].into_iter().find(|(_, id)| *id == u32::MAX)
+    {
+        return Err(invalid(format_args!("process.user.{name}"), format!("{id} is not an id")));
     }
     let mut env: Vec<std::ffi::OsString> = Vec::new();
     let mut positions = std::collections::HashMap::new();

@@ -223,6 +223,13 @@ impl Tree {
 
     /// For a further process: where `init` has moved on v2, and then into `below`, each `[CONTROLLERS:]PATH`.
     pub(crate) fn for_joining(&self, init: Pid, below: &[String], procfs: &Procfs) -> Result<Self> {
+        if let Some(entry) =
+            below.iter().find(|entry| entry.split([':', '/']).any(|part| part == ".."))
+        {
+            return Err(Error::input(format!(
+                "--cgroup: `{entry}` is not beneath the container's"
+            )));
+        }
         let mut tree = Self { scope: None, ..self.clone() };
         for group in &mut tree.groups {
             let is_for_group = |names: &str| {
