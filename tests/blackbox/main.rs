@@ -6,6 +6,7 @@
 //! | Variable | Meaning |
 //! |---|---|
 //! | `AGENTBOX_BIN` | The binary under test, instead of the one that Cargo built. |
+//! | `AGENTBOX_OCI_BIN` | The OCI runtime under test, instead of the one beside that binary. |
 //! | `AGENTBOX_TEST_GUEST` | `systemd` or `plain`: run the subset for that emulated guest. |
 //! | `AGENTBOX_TEST_LANDLOCK_ABI` | The Landlock ABI that results must report. |
 //! | `CI` | A test that would be skipped fails instead. |
@@ -26,6 +27,7 @@ mod lifetime;
 mod limits;
 mod mounts;
 mod network;
+mod oci;
 mod options;
 mod policies;
 mod policy_input;
@@ -68,6 +70,7 @@ fn main() -> ExitCode {
         limits::tests(),
         mounts::tests(),
         network::tests(),
+        oci::tests(),
         options::tests(),
         policies::tests(),
         policy_input::tests(),

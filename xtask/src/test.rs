@@ -116,8 +116,9 @@ fn in_guest(
 ) -> Result<()> {
     let mut command = vec!["blackbox", "--test-threads=1", "--color=never"];
     command.extend(filter);
+    let oci = agentbox.with_file_name("agentbox-oci");
     let job = Job {
-        programs: &[("agentbox", agentbox), ("blackbox", blackbox)],
+        programs: &[("agentbox", agentbox), ("agentbox-oci", &oci), ("blackbox", blackbox)],
         command: &command,
         time_limit: GUEST_TIME_LIMIT,
     };

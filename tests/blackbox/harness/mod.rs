@@ -10,7 +10,7 @@ mod world;
 
 pub use developer::AUTHOR;
 pub use host::{Caller, Host, PATH, confined_processes_in, eventually, processes_in};
-pub use output::{Report, status_field};
+pub use output::{Output, Report, status_field};
 pub use run::{Run, Running};
 pub(crate) use suite::test;
 pub use suite::{Test, run};

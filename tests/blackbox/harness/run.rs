@@ -206,7 +206,7 @@ impl<'a> Run<'a> {
     }
 
     /// Runs for the side effect, where a panic is not an option.
-    pub(super) fn run_unchecked(self) {
+    pub fn run_unchecked(self) {
         let _ = self.into_command().0.output();
     }
 

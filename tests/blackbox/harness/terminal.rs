@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -10,6 +11,8 @@ use rustix::termios::{LocalModes, Winsize, tcgetattr, tcsetwinsize};
 
 use super::host::PATIENCE;
 use super::run::{Run, Running};
+
+const FLAGS: OpenptFlags = OpenptFlags::RDWR.union(OpenptFlags::NOCTTY).union(OpenptFlags::CLOEXEC);
 
 pub struct Terminal {
     master: File,
@@ -20,13 +23,17 @@ pub struct Terminal {
 
 impl Terminal {
     pub fn open() -> Self {
-        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
-        let master = openpt(flags).unwrap();
+        let master = openpt(FLAGS).unwrap();
         unlockpt(&master).unwrap();
-        let device = ioctl_tiocgptpeer(&master, flags).unwrap().into();
-        let terminal = Self { master: master.into(), device, unread: String::new() };
+        let terminal = Self::at(master);
         terminal.resize(24, 80);
         terminal
+    }
+
+    /// Sits at a terminal that someone else opened.
+    pub fn at(master: OwnedFd) -> Self {
+        let device = ioctl_tiocgptpeer(&master, FLAGS).unwrap().into();
+        Self { master: master.into(), device, unread: String::new() }
     }
 
     /// The end that programs hold.

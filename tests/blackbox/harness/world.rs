@@ -15,7 +15,7 @@ use super::run::Run;
 /// The content of every canary.
 pub const CANARY: &str = "canary-7f3a9c";
 
-/// Copies of agentbox and the probe where any user can run them, and the parent of every world.
+/// Copies of the binaries and the probe where any user can run them, and the parent of every world.
 pub(super) struct Stage(TempDir);
 
 impl Stage {
@@ -28,13 +28,20 @@ impl Stage {
         };
         let stage = Self(public_directory(&parent.canonicalize().unwrap(), "blackbox-"));
         let agentbox = env::var_os("AGENTBOX_BIN").unwrap_or(env!("CARGO_BIN_EXE_agentbox").into());
+        let beside = Path::new(&agentbox).with_file_name("agentbox-oci");
+        let oci = env::var_os("AGENTBOX_OCI_BIN").map_or(beside, PathBuf::from);
         install(agentbox.as_ref(), &stage.agentbox());
+        install(&oci, &stage.oci());
         install(&env::current_exe().unwrap(), &stage.probe());
         stage
     }
 
     fn agentbox(&self) -> PathBuf {
         self.0.path().join("bin/agentbox")
+    }
+
+    fn oci(&self) -> PathBuf {
+        self.0.path().join("oci/agentbox-oci")
     }
 
     fn probe(&self) -> PathBuf {
@@ -67,6 +74,8 @@ pub struct World {
     pub caller: Caller,
     /// The binary under test.
     pub agentbox: String,
+    /// The OCI runtime under test.
+    pub oci: String,
     /// This executable.
     pub probe: String,
     pub home: String,
@@ -80,6 +89,7 @@ impl World {
         let world = Self {
             caller,
             agentbox: text(stage.agentbox()),
+            oci: text(stage.oci()),
             probe: text(stage.probe()),
             home: text(root.path().join("home")),
             workspace: text(root.path().join("home/project")),

@@ -14,6 +14,7 @@ use std::time::Duration;
 use std::{io, thread};
 
 use anyhow::{Result, bail};
+use rustix::process::{getpid, set_child_subreaper};
 
 use crate::harness::CANARY;
 
@@ -48,6 +49,10 @@ fn dispatch(args: &[&str]) -> Result<()> {
         // These run outside, and start the rest of the command line.
         ["with-key", program, ref args @ ..] => {
             sys::add_key_to_new_session(CANARY)?;
+            bail!(Command::new(program).args(args).exec());
+        }
+        ["as-subreaper", program, ref args @ ..] => {
+            set_child_subreaper(Some(getpid()))?;
             bail!(Command::new(program).args(args).exec());
         }
         ["without-syscall", number, program, ref args @ ..] => {

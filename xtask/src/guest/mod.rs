@@ -79,8 +79,12 @@ pub struct Options {
 
 /// Runs shell text in a guest, and returns its exit status.
 pub fn shell(workspace: &Workspace, options: &Options) -> Result<u8> {
+    let agentbox = binaries::build(workspace)?;
     let job = Job {
-        programs: &[("agentbox", &binaries::build(workspace)?)],
+        programs: &[
+            ("agentbox", &agentbox),
+            ("agentbox-oci", &agentbox.with_file_name("agentbox-oci")),
+        ],
         command: &["sh", "-c", &options.shell_text.join(" ")],
         time_limit: Duration::from_secs(options.timeout),
     };

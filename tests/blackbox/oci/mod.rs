@@ -1,0 +1,52 @@
+//! `agentbox-oci`, driven directly, as an engine would drive it.
+
+mod bad_input;
+mod clients;
+mod container;
+mod devices;
+mod exec;
+mod hardening;
+mod hooks;
+mod labels;
+mod leftovers;
+mod lifecycle;
+mod mounts;
+mod namespaces;
+mod policy;
+mod process;
+mod resources;
+mod seccomp;
+mod socket;
+mod state;
+mod stdio;
+mod systemd;
+mod users;
+
+use crate::harness::{Caller, Test};
+
+/// For what takes a cgroup or a privilege on the host.
+const ROOT: &[Caller] = &[Caller::Root];
+
+pub fn tests() -> Vec<Test> {
+    let topics = [
+        bad_input::tests(),
+        clients::tests(),
+        devices::tests(),
+        exec::tests(),
+        hardening::tests(),
+        hooks::tests(),
+        labels::tests(),
+        lifecycle::tests(),
+        mounts::tests(),
+        namespaces::tests(),
+        policy::tests(),
+        process::tests(),
+        resources::tests(),
+        seccomp::tests(),
+        state::tests(),
+        stdio::tests(),
+        systemd::tests(),
+        users::tests(),
+    ];
+    topics.into_iter().flatten().map(|test| test.needs(&["busybox"])).collect()
+}
