@@ -24,6 +24,7 @@ mod error;
 #[doc(hidden)]
 pub mod fuzzing;
 mod host;
+mod image;
 mod net;
 #[doc(hidden)]
 pub mod oci;

@@ -2,7 +2,7 @@
 
 use std::{borrow::Cow, ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
 
-use serde::de::DeserializeOwned;
+use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
 use crate::error::{Error, Result};
 
@@ -70,6 +70,13 @@ pub(crate) fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
         }
         mistake(text, line, &message)
     })
+}
+
+/// Go writes what is empty as `null`.
+pub(crate) fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
+    from: D,
+) -> Result<T, D::Error> {
+    Option::deserialize(from).map(Option::unwrap_or_default)
 }
 
 /// Parses TOML that a person wrote.
@@ -162,6 +169,32 @@ pub(crate) fn shell_word(word: impl AsRef<OsStr>) -> String {
 
 pub(crate) fn hexadecimal(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Whether `text` is `pattern`, in which each `*` stands for anything.
+pub(crate) fn matches_glob(text: &[u8], pattern: &[u8]) -> bool {
+    let mut pieces = pattern.split(|&byte| byte == b'*');
+    let Some(mut rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
+    let Some(last) = pieces.next_back() else { return rest.is_empty() };
+    for piece in pieces.filter(|piece| !piece.is_empty()) {
+        match rest.windows(piece.len()).position(|window| window == piece) {
+            Some(at) => rest = &rest[at + piece.len()..],
+            None => return false,
+        }
+    }
+    rest.ends_with(last)
+}
+
+/// A size to three figures or so, for people.
+pub(crate) fn byte_count(bytes: u64) -> String {
+    let units = [(30, "GiB"), (20, "MiB"), (10, "KiB")];
+    match units.into_iter().find(|(shift, _)| bytes >> shift > 0) {
+        Some((shift, unit)) => {
+            let tenths = (u128::from(bytes) * 10) >> shift;
+            format!("{}.{} {unit}", tenths / 10, tenths % 10)
+        }
+        None => format!("{bytes} B"),
+    }
 }
 
 /// Lines up the cells of each column.

@@ -1,4 +1,4 @@
-//! `agentbox exec`.
+//! `agentbox exec` and `agentbox run`.
 
 use std::{
     ffi::OsString,
@@ -13,6 +13,7 @@ use super::{options::Options, print};
 use crate::{
     error::{Error, Result, Step},
     host::Host,
+    image,
     plan::Plan,
     policy::{self, values::UserPath},
     report::{FAILURE_STATUS, Report},
@@ -37,12 +38,14 @@ pub(super) struct CommandLine {
 }
 
 impl CommandLine {
-    pub(super) fn into_args(self) -> Result<Vec<OsString>> {
+    /// None, if an image's own command is to run.
+    pub(super) fn into_args(self, options: &mut Options) -> Vec<OsString> {
         match self.shell_text {
-            Some(text) => Ok(vec!["/bin/sh".into(), "-c".into(), "--".into(), text]),
-            None if self.command.is_empty() => Err(Error::input("there is no command to run")
-                .with_remedy("give one after `--`, or shell text with -c")),
-            None => Ok(self.command),
+            Some(text) => {
+                options.bypass_entrypoint();
+                vec!["/bin/sh".into(), "-c".into(), "--".into(), text]
+            }
+            None => self.command,
         }
     }
 }
@@ -64,6 +67,26 @@ pub(super) struct Exec {
 }
 
 #[derive(Args)]
+#[command(
+    args_override_self = true,
+    override_usage = "agentbox run [OPTIONS] IMAGE [COMMAND [ARG]...]"
+)]
+pub(super) struct Run {
+    /// The image, and then the command or the entrypoint's arguments
+    #[arg(
+        trailing_var_arg = true,
+        required = true,
+        value_name = "IMAGE",
+        help_heading = "Arguments"
+    )]
+    words: Vec<OsString>,
+    #[command(flatten)]
+    options: Options,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
 #[command(next_help_heading = "Input and output")]
 struct Output {
     /// Capture the output, and print one JSON result
@@ -75,10 +98,10 @@ struct Output {
     /// Print the resolved plan as JSON, and run nothing
     #[arg(long)]
     dry_run: bool,
-    /// Accepted as in Docker: stdin is always passed on
-    #[arg(short, long, hide_short_help = true)]
+    /// Pass stdin on, as `exec` always does
+    #[arg(short, long)]
     interactive: bool,
-    /// Give the command a terminal [default: when stdin, stdout and stderr are terminals]
+    /// Give the command a terminal [default for `exec`: when stdin, stdout and stderr are terminals]
     #[arg(short, long, overrides_with = "no_tty")]
     tty: bool,
     /// Give the command pipes, even at a terminal
@@ -96,7 +119,31 @@ impl Output {
 
 impl Exec {
     pub(super) fn run(self) -> Result<u8> {
-        let Self { command, options, output } = self;
+        let Self { command, mut options, output } = self;
+        let args = command.into_args(&mut options);
+        output.answer(Ok(options), args)
+    }
+}
+
+impl Run {
+    pub(super) fn run(self) -> Result<u8> {
+        let Self { mut words, options, mut output } = self;
+        let image = words.remove(0);
+        output.no_tty = !output.tty;
+        let options = image.to_string_lossy().parse().and_then(|image| options.on_image(image));
+        if !output.interactive {
+            File::open("/dev/null")
+                .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
+                .step("close stdin")?;
+        }
+        output.answer(options, words)
+    }
+}
+
+impl Output {
+    /// Runs the command, and tells of it or of why it could not be run.
+    fn answer(self, options: Result<Options>, args: Vec<OsString>) -> Result<u8> {
+        let output = self;
         let host = Host::observe();
         // Opened first, so that it can be guarded, and can tell of a failure to set up.
         let report_path = output.report.as_deref().filter(|_| !output.dry_run);
@@ -104,11 +151,13 @@ impl Exec {
             Ok(answer) => answer,
             Err(error) => return Answer { json: output.json, file: None }.fail(error),
         };
-        let planned = options.into_layers(&host).and_then(|mut layers| {
-            layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
-            let plan = if output.dry_run { policy::plan } else { policy::plan_to_run };
-            plan(layers, command.into_args()?, &host)
-        });
+        let planned =
+            options.and_then(|options| options.into_layers(&host)).and_then(|mut layers| {
+                image::attach(&mut layers, &host)?;
+                layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
+                let plan = if output.dry_run { policy::plan } else { policy::plan_to_run };
+                plan(layers, args, &host)
+            });
         let done = match planned {
             Ok(plan) if output.dry_run => dry_run(&plan).map(|()| None),
             Ok(plan) => execute(plan, &output).map(Some),

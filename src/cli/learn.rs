@@ -58,16 +58,13 @@ struct Learner<'a> {
 }
 
 impl Learn {
-    pub(super) fn run(self, host: &Host) -> Result<u8> {
+    pub(super) fn run(mut self, host: &Host) -> Result<u8> {
         let (extends, flags) = self.options.clone().into_name_and_settings(host);
-        let args = self.command.into_args()?;
-        let mut learner = Learner {
-            host,
-            base: self.options.into_layers(host)?,
-            args,
-            learned: Settings::default(),
-            doublings: BTreeMap::new(),
-        };
+        let args = self.command.into_args(&mut self.options);
+        let mut base = self.options.into_layers(host)?;
+        crate::image::attach(&mut base, host)?;
+        let mut learner =
+            Learner { host, base, args, learned: Settings::default(), doublings: BTreeMap::new() };
         File::open("/dev/null")
             .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
             .step("close stdin")?;
@@ -131,10 +128,8 @@ impl Learner<'_> {
             // Nobody has reviewed these either, and trying one could send the workspace there.
             tried.network = Default::default();
             tried.process.allow_syscalls.retain(|call| learn::is_safe_to_try(&call.0.name));
-            let layers = Layers {
-                settings: self.base.settings.clone().under(tried),
-                guarded: self.base.guarded.clone(),
-            };
+            let layers =
+                Layers { settings: self.base.settings.clone().under(tried), ..self.base.clone() };
             let mut plan = policy::plan_to_run(layers, self.args.clone(), self.host)?;
             learn::rehearse(&mut plan);
             plan.explain = is_traced;

@@ -1,6 +1,8 @@
 //! The command line: parses, calls down, and prints the answer.
 
+mod docker;
 mod exec;
+mod image;
 mod learn;
 mod options;
 mod policy;
@@ -19,7 +21,7 @@ use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher, sys};
     name = "agentbox",
     version,
     max_term_width = 100,
-    after_help = "Examples:\n  agentbox exec -- ls -l\n  agentbox exec --policy dev -- cargo test"
+    after_help = "Examples:\n  agentbox exec -- ls -l\n  agentbox exec --policy dev -- cargo test\n  agentbox run --rm alpine:3 echo hello"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -32,6 +34,10 @@ struct Cli {
 enum Command {
     /// Run one command in a sandbox, on the host's own tools
     Exec(Box<exec::Exec>),
+    /// Run one command on an image, as `docker run` does
+    Run(Box<exec::Run>),
+    /// Import, pull, build, list and remove images
+    Image(image::Image),
     /// List, show, check and learn policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -56,6 +62,8 @@ pub fn main() -> ExitCode {
 fn run(command: Command) -> Result<u8> {
     match command {
         Command::Exec(exec) => exec.run(),
+        Command::Run(run) => run.run(),
+        Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -7,16 +7,17 @@ use clap::{
     builder::{OsStringValueParser, TypedValueParser},
 };
 
+use super::docker;
 use crate::{
     error::{Error, Result},
     host::Host,
-    plan::{Cpus, NetworkLevel, Period, Size, Tier},
+    plan::{Cpus, NetworkLevel, Period, Size, Tier, reference::Reference},
     policy::{
         Layers, Settings, file,
         network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
         values::{
-            Capability, Count, EnvVar, FromOs, Scratch, Syscall, Ulimit, User, UserPath, Volume,
-            Workspace,
+            Capability, Count, EnvVar, FromOs, Pull, Scratch, Syscall, Tool, Ulimit, User,
+            UserPath, Volume, Workspace,
         },
     },
 };
@@ -25,9 +26,13 @@ fn from_os<T: FromOs + Clone + Send + Sync + 'static>() -> impl TypedValueParser
     OsStringValueParser::new().try_map(|text| T::from_os(&text))
 }
 
+fn network_level(text: &str) -> Result<NetworkLevel> {
+    docker::network_refusal(text).map_or_else(|| text.parse(), Err)
+}
+
 #[derive(Args, Clone)]
 pub(super) struct Options {
-    /// dev, build, analysis, untrusted, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
+    /// dev, another of `agentbox policy list`, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<OsString>,
     /// The kind of boundary: container
@@ -47,11 +52,22 @@ pub(super) struct Options {
     limits: Limits,
     #[command(flatten)]
     process: Process,
+    #[command(flatten)]
+    docker: docker::Flags,
 }
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Files")]
 struct Files {
+    /// Run on this image, in place of the host's programs
+    #[arg(long, value_name = "NAME")]
+    image: Option<Reference>,
+    /// When to pull the image: missing, always or never [default: missing]
+    #[arg(long, value_name = "WHEN", hide_short_help = true)]
+    pull: Option<Pull>,
+    /// Give the command only these programs of the host
+    #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "image")]
+    tools: Vec<Tool>,
     /// How the current directory is shared: ro, rw or none [default: ro]
     #[arg(long, value_name = "MODE")]
     workspace: Option<Workspace>,
@@ -70,19 +86,13 @@ struct Files {
     /// Add scratch space [default: /tmp:size=64m,noexec]
     #[arg(long, value_name = "DST[:OPTIONS]", value_parser = from_os::<Scratch>())]
     tmpfs: Vec<Scratch>,
-    /// Accepted as in Docker: the root is always read-only
-    #[arg(long, hide_short_help = true)]
-    read_only: bool,
-    /// Accepted as in Docker: a sandbox never outlives its command
-    #[arg(long, hide_short_help = true)]
-    rm: bool,
 }
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Network")]
 struct Network {
     /// none, dns, allowlist or proxy [default: none, or allowlist with --allow]
-    #[arg(long = "network", alias = "net", value_name = "LEVEL")]
+    #[arg(long = "network", alias = "net", value_name = "LEVEL", value_parser = network_level)]
     level: Option<NetworkLevel>,
     /// Allow NAME, *.NAME, IP or CIDR, each with :PORT [default: 80 and 443]; 'GET NAME/path'; or @pypi, @npm, @crates, @github
     #[arg(long, value_name = "RULE")]
@@ -154,6 +164,12 @@ struct Process {
     /// The ids inside; the host sees no difference [default: yours, or 1000 for root]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<User>,
+    /// The program that gets the command as its arguments, in place of the image's; '' for none
+    #[arg(long, value_name = "PROGRAM")]
+    entrypoint: Option<String>,
+    /// The sandbox's host name [default: agentbox]
+    #[arg(long, value_name = "NAME", hide_short_help = true)]
+    hostname: Option<String>,
     /// Keep a capability, over the sandbox's own ids only
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     cap_add: Vec<Capability>,
@@ -198,6 +214,25 @@ impl FromStr for SecurityOption {
 }
 
 impl Options {
+    /// These options as `run` means them: on `image`, with no workspace unless one is asked for.
+    pub(super) fn on_image(mut self, image: Reference) -> Result<Self> {
+        if self.files.image.replace(image).is_some() || !self.files.tools.is_empty() {
+            return Err(Error::input(
+                "`run` takes its image as an argument, and no --image or --tools",
+            )
+            .with_remedy("use `agentbox exec` with those"));
+        }
+        if self.policy.is_none() {
+            self.files.workspace.get_or_insert(Workspace::None);
+        }
+        Ok(self)
+    }
+
+    /// Has the command run as it is given, whatever the image's entrypoint.
+    pub(super) fn bypass_entrypoint(&mut self) {
+        self.process.entrypoint.get_or_insert_default();
+    }
+
     /// The chosen policy, with these options on top.
     pub(super) fn into_layers(self, host: &Host) -> Result<Layers> {
         let mut layers = Layers::from(file::choose(self.policy.as_deref(), host)?);
@@ -211,11 +246,14 @@ impl Options {
     }
 
     fn into_settings(self, host: &Host) -> Settings {
-        let Self { files, network, limits, process, .. } = self;
+        let Self { files, network, limits, process, docker, .. } = self;
         let mut settings = Settings {
             tier: self.tier,
             strict: self.strict.then_some(true),
             explain: self.explain.then_some(true),
+            image: files.image,
+            pull: files.pull,
+            tools: files.tools,
             ..Settings::default()
         };
 
@@ -244,11 +282,13 @@ impl Options {
         (to.env, to.workdir, to.user) = (process.env, process.workdir, process.user);
         (to.cap_add, to.cap_drop, to.allow_syscalls) =
             (process.cap_add, process.cap_drop, process.allow_syscall);
+        (to.entrypoint, to.hostname) = (process.entrypoint, process.hostname);
         to.env_files = process.env_file.iter().map(from_here).collect();
         to.seccomp = process.security_opt.iter().rev().find_map(|option| match option {
             SecurityOption::Seccomp(file) => Some(from_here(file)),
             SecurityOption::Redundant => None,
         });
+        docker.add_to(&mut settings);
         settings
     }
 }

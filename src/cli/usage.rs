@@ -4,7 +4,7 @@ use std::{ffi::OsString, path::Path};
 
 use clap::error::{ContextKind, ErrorKind};
 
-use super::exec::Answer;
+use super::{docker, exec::Answer};
 use crate::{
     error::{Error, Result},
     host::Host,
@@ -54,6 +54,11 @@ fn one_line(error: &clap::Error, args: &[OsString]) -> Error {
             .with_remedy("the OCI runtime is the program agentbox-oci");
     }
     let context = |kind| error.get(kind).map(ToString::to_string).filter(|text| !text.is_empty());
+    let unknown =
+        context(ContextKind::InvalidArg).filter(|_| error.kind() == ErrorKind::UnknownArgument);
+    if let Some(refusal) = unknown.and_then(|flag| docker::refusal(&flag)) {
+        return refusal;
+    }
     let own = std::error::Error::source(error).and_then(|source| source.downcast_ref::<Error>());
     if let (Some(own), Some(option)) = (own, context(ContextKind::InvalidArg)) {
         return own.clone().within(option.split(' ').next().unwrap_or_default());

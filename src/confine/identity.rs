@@ -17,7 +17,7 @@ use rustix::{
 use super::{mount, privileges, procfs::Procfs};
 use crate::{
     error::{Error, Result, Step},
-    plan::{Access, Bind, Ids, Plan},
+    plan::{Access, Bind, Ids, Mount, Plan},
     sys,
 };
 
@@ -127,7 +127,7 @@ fn open_grants<'a>(
     let mut maps: Vec<(Ids, OwnedFd)> = Vec::new();
     let mut trees = Vec::new();
     let mut unmapped = Vec::new();
-    for bind in plan.mounts.iter().map(|mount| mount.as_bind()) {
+    for bind in plan.mounts.iter().map(Mount::source) {
         let Some((bind, owner)) = bind.and_then(|bind| Some((bind, bind.owner?))) else {
             trees.push(None);
             continue;

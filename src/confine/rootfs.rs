@@ -24,7 +24,7 @@ use super::{
 };
 use crate::{
     error::{Error, Result, Step},
-    plan::{Access, Bind, Mount, MountKind, Plan, Tmpfs},
+    plan::{Access, Bind, FileId, Mount, MountKind, Plan, Tmpfs},
     sys::{
         self,
         fs::{Depth, open_exact, restrict_mount},
@@ -63,17 +63,62 @@ pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules)
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .step("keep the sandbox's mounts from the host")?;
     let callers_umask = umask(Mode::empty());
-    let mut builder = Builder::new(rules, Tmpfs::private_layer(plan.limits.memory))?;
-    let mut trees = trees.into_iter();
-    for (index, mount) in plan.mounts.iter().enumerate() {
-        builder.add(index, mount, trees.next().flatten())?;
+    let layer = Tmpfs::private_layer(plan.limits.memory);
+    let trees = trees.into_iter().chain(std::iter::repeat_with(|| None));
+    let mut mounts = plan.mounts.iter().zip(trees).enumerate().peekable();
+    let ground = match mounts.next_if(|(_, (mount, _))| matches!(mount.kind, MountKind::Image(_))) {
+        Some((_, (Mount { kind: MountKind::Image(image), .. }, tree))) => {
+            Ground::image(image, tree, layer)?
+        }
+        _ => Ground::empty().step("create the sandbox's root")?,
+    };
+    let mut builder = Builder::new(ground, rules, layer)?;
+    for (index, (mount, tree)) in mounts {
+        builder.add(index, mount, tree)?;
     }
     umask(callers_umask);
     builder.pivot()
 }
 
+/// The file system that becomes the root. It is attached over the old one, into which absolute paths
+/// go on leading until the pivot.
+struct Ground {
+    root: OwnedFd,
+    /// The tmpfs that takes the changes to an image.
+    layer: Option<OwnedFd>,
+}
+
+impl Ground {
+    fn empty() -> io::Result<Self> {
+        let root = mount::create("tmpfs", &[("mode", "755")], INERT)?;
+        mount::attach(&root, open_exact("/".as_ref())?)?;
+        fs::mkdirat(&root, "proc", Mode::from(0o755))?;
+        Ok(Self { root, layer: None })
+    }
+
+    fn image(image: &Bind, tree: Option<OwnedFd>, layer: Tmpfs) -> Result<Self> {
+        let tree = tree.map_or_else(|| mount::clone_source(image), Ok)?;
+        let make = || -> io::Result<_> {
+            mount::restrict(tree.as_fd(), Access::ReadOnly, None)?;
+            let layer =
+                mount::create("tmpfs", &[("size", &layer.size.bytes().to_string())], INERT)?;
+            mount::attach(&layer, open_exact("/".as_ref())?)?;
+            let root = mount::private_view(&tree, &layer)?;
+            // The overlay keeps its layers. Left between the two roots, this mount is what the
+            // pivot would detach, in place of the host's.
+            unmount(".", UnmountFlags::DETACH)?;
+            mount::attach(&root, open_exact("/".as_ref())?)?;
+            Ok(Self { root, layer: Some(layer) })
+        };
+        make().step("mount the image").map_err(|error| error.with_remedy("it takes overlayfs, and a store on a local file system; set XDG_DATA_HOME to move the store"))
+    }
+}
+
 struct Builder<'a> {
     root: OwnedFd,
+    /// Until a writable part of the image has it watched as scratch space.
+    images_layer: Option<OwnedFd>,
+    is_image: bool,
     /// The directory that /proc covers.
     backstage: OwnedFd,
     /// What hidden files are covered with.
@@ -93,27 +138,27 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(rules: &'a mut Rules, layer: Tmpfs) -> Result<Self> {
+    fn new(ground: Ground, rules: &'a mut Rules, layer: Tmpfs) -> Result<Self> {
+        let root = ground.root;
         let make = || -> io::Result<_> {
-            let root = mount::create("tmpfs", &[("mode", "755")], INERT)?;
-            // Absolute paths go on leading into the old root, beneath this mount, until the pivot.
-            mount::attach(&root, open_exact("/".as_ref())?)?;
+            let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let backstage =
+                fs::openat(&root, "proc", flags | OFlags::PATH | OFlags::DIRECTORY, Mode::empty())?;
             // The procfs will cover it. It needs a name, because an unlinked file cannot be bound.
-            fs::mkdirat(&root, "proc", Mode::from(0o755))?;
             let empty = fs::openat(
-                &root,
-                "proc/empty",
-                OFlags::CREATE | OFlags::CLOEXEC,
+                &backstage,
+                "empty",
+                flags | OFlags::CREATE | OFlags::EXCL,
                 Mode::from(0o444),
             )?;
-            let backstage =
-                fs::openat(&root, "proc", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
-            Ok((fs::fstat(&root)?.st_dev, root, backstage, empty))
+            Ok((fs::fstat(&root)?.st_dev, backstage, empty))
         };
-        let (device, root, backstage, empty) = make().step("create the sandbox's root")?;
+        let (device, backstage, empty) = make().step("create the sandbox's root")?;
         rules.allow(root.as_fd(), Grant::Read)?;
         Ok(Self {
             root,
+            is_image: ground.layer.is_some(),
+            images_layer: ground.layer,
             empty,
             rules,
             own_devices: vec![device],
@@ -131,6 +176,8 @@ impl<'a> Builder<'a> {
         let target = mount.target.as_path();
         let shown = target.display();
         match &mount.kind {
+            MountKind::Image(_) => Err(Error::setup("an image must be the first of the mounts")),
+            MountKind::Unsealed => self.unseal(index, target),
             MountKind::Bind(bind) => self.bind(index, target, bind, tree),
             MountKind::Tmpfs(tmpfs) => self.tmpfs(index, target, *tmpfs),
             MountKind::Device { major, minor } => self.device(target, fs::makedev(*major, *minor)),
@@ -216,6 +263,17 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// As a mount of its own, it stays writable when the root is made read-only.
+    fn unseal(&mut self, index: usize, target: &Path) -> Result<()> {
+        let tree = self.open_or_create(target, true).and_then(|place| {
+            let tree = mount::clone_tree(&place)?;
+            mount::attach(&tree, place).map(|()| tree)
+        });
+        let tree = tree.step(format_args!("make {} writable", target.display()))?;
+        self.scratch.extend(self.images_layer.take().map(|layer| (index, layer)));
+        self.rules.allow(tree.as_fd(), Grant::Write)
+    }
+
     fn sized_tmpfs(&mut self, tmpfs: Tmpfs) -> io::Result<OwnedFd> {
         let (size, mode) = (tmpfs.size.bytes().to_string(), format!("{:o}", tmpfs.mode));
         self.own_tmpfs(
@@ -297,8 +355,15 @@ impl<'a> Builder<'a> {
 
     fn file(&mut self, target: &Path, content: &str) -> io::Result<()> {
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = self
-            .in_own_parent(target, |dir, name| fs::openat(dir, name, flags, Mode::from(0o644)))?;
+        let may_exist = self.is_image;
+        let file = self.in_own_parent(target, |dir, name| {
+            match may_exist.then(|| fs::unlinkat(dir, name, fs::AtFlags::empty())) {
+                None | Some(Ok(()) | Err(Errno::NOENT)) => {
+                    fs::openat(dir, name, flags, Mode::from(0o644))
+                }
+                Some(Err(errno)) => Err(errno),
+            }
+        })?;
         File::from(file).write_all(content.as_bytes())
     }
 
@@ -414,6 +479,12 @@ impl<'a> Builder<'a> {
                 .step("make the root read-only")?;
         }
         pivot_into(&self.root, false)?;
+        // Whatever is still stacked on the root is what `..` leads to.
+        let identify =
+            |path| fs::stat(path).map(|stat| FileId::from(&stat)).step("inspect the root");
+        if identify("/..")? != identify("/")? {
+            return Err(Error::setup("the host's root is still attached to the sandbox's"));
+        }
         let proc = self.proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
         Ok(Rootfs { proc, empty: self.empty, warnings: self.warnings, scratch: self.scratch })
     }

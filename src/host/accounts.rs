@@ -10,16 +10,23 @@ pub(crate) struct Account {
     pub home: PathBuf,
 }
 
-/// The text of `/etc/passwd`.
-pub(crate) struct Accounts(String);
+pub(crate) struct Accounts {
+    passwd: String,
+    /// The host's is read only when a group is named.
+    group: Option<String>,
+}
 
 impl Accounts {
     pub(crate) fn read() -> Self {
-        Self(read_lossy("/etc/passwd"))
+        Self { passwd: read_lossy("/etc/passwd"), group: None }
+    }
+
+    pub(crate) fn of(passwd: String, group: String) -> Self {
+        Self { passwd, group: Some(group) }
     }
 
     fn find(&self, field: usize, value: &str) -> Option<Account> {
-        let line = self.0.lines().find(|line| line.split(':').nth(field) == Some(value))?;
+        let line = self.passwd.lines().find(|line| line.split(':').nth(field) == Some(value))?;
         let [name, _, uid, gid, _, home, ..] = line.split(':').collect::<Vec<_>>()[..] else {
             return None;
         };
@@ -34,12 +41,12 @@ impl Accounts {
     pub(crate) fn by_uid(&self, uid: u32) -> Option<Account> {
         self.find(2, &uid.to_string())
     }
-}
 
-pub(crate) fn group_id(name: &str) -> Option<u32> {
-    let groups = read_lossy("/etc/group");
-    let line = groups.lines().find(|line| line.split(':').next() == Some(name))?;
-    line.split(':').nth(2)?.parse().ok()
+    pub(crate) fn group_id(&self, name: &str) -> Option<u32> {
+        let groups = self.group.clone().unwrap_or_else(|| read_lossy("/etc/group"));
+        let line = groups.lines().find(|line| line.split(':').next() == Some(name))?;
+        line.split(':').nth(2)?.parse().ok()
+    }
 }
 
 /// A root without the file simply has no names. In a container, the file is the image's.

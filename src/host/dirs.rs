@@ -29,6 +29,10 @@ pub(crate) fn state(host: &Host) -> PathBuf {
     xdg(host, "XDG_STATE_HOME", ".local/state").join(NAME)
 }
 
+pub(crate) fn data(host: &Host) -> PathBuf {
+    xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME)
+}
+
 /// For what need not outlive a reboot.
 pub(crate) fn runtime() -> PathBuf {
     let uid = rustix::process::geteuid().as_raw();
@@ -50,7 +54,7 @@ pub(crate) fn all(host: &Host) -> [PathBuf; 5] {
         config(host),
         runtime(),
         state(host),
-        xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME),
+        data(host),
         xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME),
     ]
 }

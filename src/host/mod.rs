@@ -2,11 +2,13 @@
 
 pub(crate) mod accounts;
 pub(crate) mod dirs;
+pub(crate) mod files;
 pub(crate) mod git;
 pub(crate) mod modules;
 pub(crate) mod obeyed;
 pub(crate) mod paths;
 pub(crate) mod processes;
+pub(crate) mod programs;
 pub(crate) mod secrets;
 pub(crate) mod system;
 pub(crate) mod toolchains;
@@ -24,7 +26,7 @@ use self::accounts::Accounts;
 use crate::plan::Ids;
 
 /// The home of a caller who has none, or whose home is part of the system.
-const FALLBACK_HOME: &str = "/home/sandbox";
+pub(crate) const FALLBACK_HOME: &str = "/home/sandbox";
 
 /// Who calls, and from where.
 pub(crate) struct Host {

@@ -66,6 +66,11 @@ pub(crate) fn mounts() -> Vec<Mount> {
         .collect()
 }
 
+/// What a sandbox on an image sees of the host.
+pub(crate) fn topology() -> Option<Mount> {
+    mirror(CPU_TOPOLOGY.into())
+}
+
 fn mirror(path: PathBuf) -> Option<Mount> {
     let real = paths::real(&path).ok()?;
     // A link costs less than a mount, and some programs read where `localtime` points.

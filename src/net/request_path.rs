@@ -64,23 +64,9 @@ fn segments(path: &str) -> Vec<Vec<u8>> {
 
 fn is_beneath(path: &str, pattern: &str, read: impl Fn(Vec<u8>) -> Vec<u8>) -> bool {
     let mut segments = segments(path).into_iter().map(&read).filter(|segment| !segment.is_empty());
-    self::segments(pattern)
-        .into_iter()
-        .map(&read)
-        .all(|wanted| segments.next().is_some_and(|segment| matches_glob(&segment, &wanted)))
-}
-
-fn matches_glob(text: &[u8], pattern: &[u8]) -> bool {
-    let mut pieces = pattern.split(|&byte| byte == b'*');
-    let Some(mut rest) = text.strip_prefix(pieces.next().unwrap_or_default()) else { return false };
-    let Some(last) = pieces.next_back() else { return rest.is_empty() };
-    for piece in pieces.filter(|piece| !piece.is_empty()) {
-        match rest.windows(piece.len()).position(|window| window == piece) {
-            Some(at) => rest = &rest[at + piece.len()..],
-            None => return false,
-        }
-    }
-    rest.ends_with(last)
+    self::segments(pattern).into_iter().map(&read).all(|wanted| {
+        segments.next().is_some_and(|segment| crate::text::matches_glob(&segment, &wanted))
+    })
 }
 
 #[cfg(test)]

@@ -80,11 +80,7 @@ impl Tls {
         let bundle = [authority.der()].into_iter().chain(&trusted).map(to_pem).collect();
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(trusted);
-        #[expect(
-            deprecated,
-            reason = "the post-quantum backend is a large C library that is slow to build"
-        )]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(crate::sys::security::cryptography());
         let client = ClientConfig::builder_with_provider(Arc::clone(&provider))
             .with_safe_default_protocol_versions()
             .map_err(io::Error::other)?

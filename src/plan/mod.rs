@@ -1,9 +1,11 @@
 //! A sandbox as plain data: validated, in order, and with no defaults left.
 
 pub(crate) mod filter;
+pub(crate) mod image;
 mod mount;
 mod network;
 pub(crate) mod peer;
+pub(crate) mod reference;
 pub(crate) mod resources;
 pub(crate) mod rule;
 pub(crate) mod setup;
@@ -12,6 +14,7 @@ mod units;
 use std::{
     ffi::{OsStr, OsString},
     path::PathBuf,
+    sync::Arc,
 };
 
 use serde::Serialize;
@@ -230,6 +233,9 @@ pub(crate) struct Plan<L = Limits> {
     pub hostname: String,
     /// The root file system, in the order in which it is built. Landlock's rules follow from it.
     pub mounts: Vec<Mount>,
+    /// What the first mount shows, if that is an image. Held so that nobody removes it.
+    #[serde(skip)]
+    pub image: Option<Arc<image::ImageRoot>>,
     #[serde(skip)]
     pub audit: Audit,
     /// Whether the toolchains on the caller's `PATH` are among the mounts.
@@ -260,6 +266,7 @@ impl Plan<resources::Allotment> {
             namespaces: Vec::new(),
             hostname: String::new(),
             mounts: Vec::new(),
+            image: None,
             hidden: Vec::new(),
             audit: Audit::default(),
             limits: resources::Allotment::default(),

@@ -22,6 +22,10 @@ pub(crate) struct Mount {
 #[derive(Clone, Debug, Serialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(crate) enum MountKind {
+    /// The root itself, in place of an empty one. It comes first, and ends up read-only.
+    Image(Bind),
+    /// A directory of the image that stays writable, in a layer that ends with the sandbox.
+    Unsealed,
     Bind(Bind),
     Tmpfs(Tmpfs),
     /// The host's device of the same path, once it is known to have these numbers.
@@ -120,6 +124,14 @@ impl Mount {
     pub(crate) fn as_bind(&self) -> Option<&Bind> {
         match &self.kind {
             MountKind::Bind(bind) => Some(bind),
+            _ => None,
+        }
+    }
+
+    /// What it takes from the host: a bind's path, or an image's.
+    pub(crate) fn source(&self) -> Option<&Bind> {
+        match &self.kind {
+            MountKind::Bind(bind) | MountKind::Image(bind) => Some(bind),
             _ => None,
         }
     }

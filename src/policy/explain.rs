@@ -19,6 +19,7 @@ use crate::{
         Host, dirs,
         paths::{self, is_under_any},
         secrets::{self, Secrets},
+        system::PROGRAM_DIRS,
         toolchains,
     },
     plan::{Access, Bind, MountKind, Plan, Tmpfs},
@@ -237,8 +238,18 @@ impl<'a> Explainer<'a> {
                 MountKind::Proc
                 | MountKind::Devpts
                 | MountKind::Device { .. }
-                | MountKind::File { .. },
+                | MountKind::File { .. }
+                | MountKind::Unsealed,
             )) => return None,
+            Some((_, MountKind::Image(_))) if attempt.errno == libc::EROFS => {
+                return Some(denial(path, "image"));
+            }
+            // The host's system is no remedy for what an image lacks.
+            Some((_, MountKind::Image(_)))
+                if paths::is_under_any(path, PROGRAM_DIRS) || path.starts_with("/etc") =>
+            {
+                return None;
+            }
             _ => path.to_owned(),
         };
         // What would fail on the host too is not the sandbox's doing.

@@ -20,6 +20,10 @@ pub(crate) const BUILT_IN: &[(&str, &str)] = &[
     ("dev", include_str!("../../policies/dev.toml")),
     ("build", include_str!("../../policies/build.toml")),
     ("analysis", include_str!("../../policies/analysis.toml")),
+    ("python", include_str!("../../policies/python.toml")),
+    ("node", include_str!("../../policies/node.toml")),
+    ("c", include_str!("../../policies/c.toml")),
+    ("deploy", include_str!("../../policies/deploy.toml")),
     ("untrusted", include_str!("../../policies/untrusted.toml")),
 ];
 

@@ -12,7 +12,7 @@ mod settings;
 mod table;
 pub(crate) mod values;
 
-use std::{ffi::OsStr, path::PathBuf};
+use std::{ffi::OsStr, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +22,7 @@ pub(crate) use self::{
     schema::schema,
     settings::Settings,
 };
-use crate::{error::Result, host::Host};
+use crate::{error::Result, host::Host, plan::image::ImageRoot};
 
 /// What a sandboxed command may do.
 ///
@@ -42,6 +42,9 @@ pub(crate) struct Layers {
     pub settings: Settings,
     /// Host files that shape this run or record it, and that the command must not change.
     pub guarded: Vec<UserPath>,
+    /// The image or tools that the settings name, once they have been found.
+    #[serde(skip)]
+    pub root: Option<Arc<ImageRoot>>,
 }
 
 impl From<file::Loaded> for Layers {
@@ -49,6 +52,7 @@ impl From<file::Loaded> for Layers {
         Self {
             settings: loaded.settings,
             guarded: loaded.files.into_iter().map(|file| UserPath(file.path)).collect(),
+            root: None,
         }
     }
 }

@@ -6,11 +6,11 @@ use super::{
     Settings,
     network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
     values::{
-        Capability, Count, EnvVar, Scratch, Syscall, Ulimit, User, UserPath, Version, Volume,
-        Workspace,
+        Capability, Count, EnvVar, Pull, Scratch, Syscall, Tool, Ulimit, User, UserPath, Version,
+        Volume, Workspace,
     },
 };
-use crate::plan::{Cpus, NetworkLevel, Period, Size, Tier};
+use crate::plan::{Cpus, NetworkLevel, Period, Size, Tier, reference::Reference};
 
 pub(crate) fn schema() -> Value {
     let mut schema = Settings::schema();
@@ -60,6 +60,8 @@ macro_rules! describe {
 describe! {
     bool => { "type": "boolean" };
     String, UserPath, Volume, Scratch, EnvVar, Ulimit, Capability, Syscall => { "type": "string" };
+    Reference, Tool => { "type": "string" };
+    Pull => { "enum": Pull::WORDS };
     Rules, WholeHost, PinnedHost, Resolver, SecretFor => { "type": "string" };
     User, Port, PortMapping => { "type": ["string", "integer"] };
     Version => { "const": 1 };

@@ -6,13 +6,13 @@ use super::{
     network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
     table::{Stack, table},
     values::{
-        Capability, Count, EnvVar, Scratch, Syscall, Ulimit, User, UserPath, Version, Volume,
-        Workspace,
+        Capability, Count, EnvVar, Pull, Scratch, Syscall, Tool, Ulimit, User, UserPath, Version,
+        Volume, Workspace,
     },
 };
 use crate::{
     error::Result,
-    plan::{Cpus, NetworkLevel, Period, Size, Tier},
+    plan::{Cpus, NetworkLevel, Period, Size, Tier, reference::Reference},
 };
 
 table! {
@@ -30,6 +30,12 @@ table! {
         strict: Option<bool>,
         /// Observe refused accesses to files too, at some cost in speed.
         explain: Option<bool>,
+        /// A stored image to run on, in place of the host's programs.
+        image: Option<Reference>,
+        /// When to fetch the image from its registry.
+        pull: Option<Pull>,
+        /// The only programs of the host that the command gets. `NAME?` may be missing.
+        tools: Vec<Tool>,
         /// What the command sees of the host.
         filesystem: Filesystem,
         /// What the command may use.
@@ -120,6 +126,10 @@ table! {
         env_files: Vec<UserPath>,
         /// The directory in which the command starts.
         workdir: Option<UserPath>,
+        /// The program that gets the command as its arguments, in place of the image's. Empty for none.
+        entrypoint: Option<String>,
+        /// The sandbox's host name.
+        hostname: Option<String>,
         /// The ids inside, as `USER[:GROUP]`.
         user: Option<User>,
         /// Capabilities to keep. They cover only the sandbox's own ids.
@@ -148,6 +158,9 @@ impl Settings {
         let replaced: BTreeSet<_> =
             top.filesystem.tmpfs.iter().map(|scratch| &scratch.target.0).collect();
         self.filesystem.tmpfs.retain(|scratch| !replaced.contains(&scratch.target.0));
+        // Each names the root, so the upper replaces the lower.
+        self.image.take_if(|_| !top.tools.is_empty());
+        self.tools.retain(|_| top.image.is_none());
         let is_off = self.network.level.is_none_or(|level| level == NetworkLevel::None);
         if is_off && !top.network.allow.is_empty() {
             top.network.level.get_or_insert(NetworkLevel::Allowlist);

@@ -42,6 +42,7 @@ macro_rules! serde_as_os {
 
 serde_as_os!(UserPath, Volume, Scratch, EnvVar);
 serde_as_text!(Ulimit);
+serde_as_text!(Tool);
 serde_as_text!(User);
 serde_as_text!(Capability);
 serde_as_text!(Syscall);
@@ -65,6 +66,45 @@ keywords! {
         ReadOnly = "ro",
         ReadWrite = "rw",
         None = "none",
+    }
+}
+
+keywords! {
+    /// When an image is fetched from its registry.
+    #[derive(Default)]
+    Pull as "a pull policy" {
+        #[default]
+        Missing = "missing",
+        Always = "always",
+        Never = "never",
+    }
+}
+
+/// A program of the host: a name on `PATH`, or an absolute path. With `?` after it, it may be missing.
+#[derive(Clone, Debug)]
+pub(crate) struct Tool {
+    pub name: String,
+    pub is_optional: bool,
+}
+
+impl FromStr for Tool {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        refuse_nul(text.as_ref())?;
+        let text = text.trim();
+        let name = text.strip_suffix('?').unwrap_or(text);
+        if name.is_empty() || name.contains('/') && !name.starts_with('/') {
+            return Err(Error::input(format!("`{text}` does not name a tool"))
+                .with_remedy("give a name on PATH, or an absolute path"));
+        }
+        Ok(Self { name: name.to_owned(), is_optional: name != text })
+    }
+}
+
+impl fmt::Display for Tool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", self.name, if self.is_optional { "?" } else { "" })
     }
 }
 

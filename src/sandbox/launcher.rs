@@ -89,11 +89,9 @@ fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Report> {
         .and_then(rustix::stdio::dup2_stdin)
         .step("take the command's stdin")?;
     drop(fds);
-    supervise::run(
-        &mut policy::plan_to_run(request.layers, args, &Host::observe())?,
-        request.io,
-        Some(channel),
-    )
+    let (mut layers, host) = (request.layers, Host::observe());
+    crate::image::attach(&mut layers, &host)?;
+    supervise::run(&mut policy::plan_to_run(layers, args, &host)?, request.io, Some(channel))
 }
 
 /// A command that starts a launcher for a sandbox whose workspace is `workspace`.

@@ -37,7 +37,7 @@ struct Profile {
     default_action: LinuxSeccompAction,
     #[serde(rename = "defaulterrnoret")]
     default_errno: Option<u16>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     syscalls: Vec<Object<Entry>>,
 }
 
@@ -45,17 +45,17 @@ struct Profile {
 #[serde(deny_unknown_fields)]
 struct Entry {
     name: Option<String>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     names: Vec<String>,
     #[serde(deserialize_with = "action")]
     action: LinuxSeccompAction,
     #[serde(rename = "errnoret")]
     errno: Option<u16>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     args: Vec<Object<Argument>>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     includes: Object<Selector>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     excludes: Object<Selector>,
 }
 
@@ -75,19 +75,12 @@ struct Argument {
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Selector {
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     caps: Vec<String>,
-    #[serde(default, deserialize_with = "or_default")]
+    #[serde(default, deserialize_with = "crate::text::or_default")]
     arches: Vec<String>,
     #[serde(rename = "minkernel")]
     min_kernel: Option<String>,
-}
-
-/// Go writes an empty list as `null`.
-fn or_default<'de, D: Deserializer<'de>, T: Default + Deserialize<'de>>(
-    deserializer: D,
-) -> Result<T, D::Error> {
-    Option::deserialize(deserializer).map(Option::unwrap_or_default)
 }
 
 /// Keys that cannot change a verdict here: foreign ABIs are always killed, and `errno` names

@@ -79,6 +79,11 @@ fn not_executed(plan: &Plan, errno: i32, program_exists: bool) -> Report {
     let program = plan.process.args.first().map(shell_word).unwrap_or_default();
     let cause = describe(&io::Error::from_raw_os_error(errno));
     let (outcome, status, message) = match errno {
+        libc::ENOENT if let Some(image) = &plan.image => {
+            let what = if program_exists { "its interpreter is not" } else { "not" };
+            let place = if image.is_tools { "among the tools; add it with --tools" } else { "in the image; give its full path, or choose another image" };
+            (Outcome::NotFound, 127, format!("{what} found {place}"))
+        }
         libc::ENOENT if program_exists => (
             Outcome::NotFound,
             127,

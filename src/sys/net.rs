@@ -97,3 +97,19 @@ pub(crate) fn raise_loopback() -> Result<OwnedFd, Errno> {
     unsafe { ioctl(&socket, Setter::<SET_FLAGS, _>::new(request)) }?;
     Ok(socket)
 }
+
+/// Has the C library resolve names from files and DNS alone. A static program that loaded the
+/// host's other name services, such as mDNS, could crash in them.
+pub(crate) fn resolve_without_modules() {
+    #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(
+                database: *const libc::c_char,
+                services: *const libc::c_char,
+            ) -> c_int;
+        }
+        // SAFETY: both arguments are C strings. On failure the host's configuration stays in force.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}

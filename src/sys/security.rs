@@ -169,3 +169,11 @@ pub(crate) fn random<const COUNT: usize>() -> io::Result<[u8; COUNT]> {
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())?;
     Ok(bytes)
 }
+
+#[expect(
+    deprecated,
+    reason = "the post-quantum backend is a large C library that is slow to build"
+)]
+pub(crate) fn cryptography() -> rustls::crypto::CryptoProvider {
+    rustls::crypto::ring::default_provider()
+}

@@ -24,6 +24,9 @@ pub fn tests() -> Vec<Test> {
 
 const BUILT_IN: [&str; 5] = ["default", "dev", "analysis", "build", "untrusted"];
 
+/// The other built-in policies, which the tests of tools run.
+const TASKS: [&str; 4] = ["python", "node", "c", "deploy"];
+
 /// A policy with a value of nearly every kind.
 const ELABORATE: &str = r#"version = 1
 description = "Quotes \" and å"
@@ -126,7 +129,7 @@ fn no_built_in_policy_shows_a_secret(world: &World) {
     for name in BUILT_IN {
         let run = || world.exec(&["--policy", name]).with_tokens();
         assert_eq!(run().canaries_in_reach(), [""; 0], "{name}");
-        assert_eq!(run().plan()["network"], "none", "{name}");
+        assert_eq!(run().plan()["network"]["level"], "none", "{name}");
     }
     assert_ne!(world.unconfined().canaries_in_reach(), [""; 0]);
 }
@@ -147,8 +150,8 @@ fn list_has_built_in_and_user_policies(world: &World) {
     let (listed, table) =
         (world.policy(&["list", "--json"]).json(), world.policy(&["list"]).succeeds());
     let listed = listed.as_array().unwrap();
-    assert_eq!(listed.len(), BUILT_IN.len() + 1);
-    for name in BUILT_IN.into_iter().chain(["mine"]) {
+    assert_eq!(listed.len(), BUILT_IN.len() + TASKS.len() + 1);
+    for name in BUILT_IN.into_iter().chain(TASKS).chain(["mine"]) {
         let entry = listed.iter().find(|entry| entry["name"] == name).expect(name);
         let description =
             entry["description"].as_str().filter(|text| !text.is_empty()).expect(name);

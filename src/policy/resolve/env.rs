@@ -7,28 +7,41 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{filesystem::View, own_files};
+use super::{filesystem::View, image::Image, own_files};
 use crate::{
     error::Result,
-    host::Host,
+    host::{Host, programs::STANDARD_PATH},
     policy::{
         Settings,
         values::{EnvVar, FromOs},
     },
 };
 
-const STANDARD_PATH: [&str; 6] =
-    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
-
-pub(super) fn variables(settings: &Settings, view: &View, host: &Host) -> Result<Vec<OsString>> {
+pub(super) fn variables(
+    settings: &Settings,
+    view: &View,
+    image: Option<&Image>,
+    home: &Path,
+    host: &Host,
+) -> Result<Vec<OsString>> {
     let callers_or =
         |name: &str, default: &str| env::var_os(name).unwrap_or_else(|| default.into());
     let mut variables = BTreeMap::from([
         (OsString::from("PATH"), search_path(view)),
-        ("HOME".into(), host.home.clone().into()),
+        ("HOME".into(), home.into()),
         ("LANG".into(), callers_or("LANG", "C.UTF-8")),
         ("TERM".into(), callers_or("TERM", "dumb")),
     ]);
+    if let Some(image) = image {
+        // The caller's directories and locale are not there.
+        variables.insert("PATH".into(), STANDARD_PATH.join(":").into());
+        variables.insert("LANG".into(), "C.UTF-8".into());
+        let own = image.root.defaults.env.iter().filter(|variable| !variable.contains('\0'));
+        variables.extend(
+            own.filter_map(|variable| variable.split_once('='))
+                .map(|(name, value)| (name.into(), value.into())),
+        );
+    }
     if view.is_framed {
         // Git's search for the repository would stop where the workspace's file system ends.
         variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());

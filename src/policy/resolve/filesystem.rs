@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{defaulted, grant, layout::Layout};
+use super::{defaulted, grant, image::Image, layout::Layout};
 use crate::{
     error::{Error, Result},
     host::{
@@ -36,6 +36,7 @@ pub(super) struct View {
 
 pub(super) struct Builder<'a> {
     pub host: &'a Host,
+    image: Option<&'a Image<'a>>,
     pub secrets: Secrets,
     pub layout: Layout,
     /// The host directories whose content the command, or an earlier one, decides.
@@ -57,12 +58,14 @@ pub(super) fn view(
     settings: &Settings,
     guarded: &[UserPath],
     base: Vec<Mount>,
+    image: Option<&Image>,
     host: &Host,
     warnings: &mut Vec<String>,
 ) -> Result<View> {
     let filesystem = &settings.filesystem;
     let mut builder = Builder {
         host,
+        image,
         secrets: Secrets::find(host),
         layout: Layout::default(),
         controlled: Vec::new(),
@@ -78,11 +81,14 @@ pub(super) fn view(
     builder.add_grants(settings)?;
     base.into_iter().for_each(|mount| builder.layout.add_beneath(mount));
     builder.layout.link_if_vacant("/var/tmp", "/tmp");
-    builder.layout.alias(host.home.clone(), &host.real_home);
-    if filesystem.toolchains == Some(true) {
+    let has_hosts_home = image.and_then(Image::foreign).is_none();
+    if has_hosts_home {
+        builder.layout.alias(host.home.clone(), &host.real_home);
+    }
+    if filesystem.toolchains == Some(true) && image.is_none() {
         builder.add_toolchains();
     }
-    if filesystem.caches == Some(true) {
+    if filesystem.caches == Some(true) && has_hosts_home {
         builder.add_caches();
     }
     let is_framed = filesystem.git == Some(true)
@@ -120,7 +126,7 @@ impl Builder<'_> {
         }
         if let Some((link, real)) = PROGRAM_DIRS
             .iter()
-            .find(|dir| target.starts_with(dir))
+            .find(|dir| self.image.is_none() && target.starts_with(dir))
             .and_then(|dir| Some((dir, paths::real(dir.as_ref()).ok()?)))
         {
             target = paths::rebase(&target, link.as_ref(), &real);
@@ -234,9 +240,12 @@ impl Builder<'_> {
         workspace: Option<PathBuf>,
     ) -> Result<PathBuf> {
         let shared = workspace.filter(|dir| self.layout.shows_host_path(dir));
-        let dir = match (workdir, shared) {
-            (Some(workdir), _) => paths::normalise(&self.absolute(workdir)?),
+        let image = self.image.and_then(Image::foreign);
+        let workdir = workdir.map(|workdir| self.absolute(workdir)).transpose()?;
+        let dir = match (workdir.or_else(|| image?.working_directory()), shared) {
+            (Some(workdir), _) => paths::normalise(&workdir),
             (None, Some(workspace)) => return Ok(workspace),
+            (None, None) if image.is_some() => return Ok("/".into()),
             (None, None) => {
                 let empty = Tmpfs {
                     size: Size::mebibytes(64),
@@ -250,10 +259,10 @@ impl Builder<'_> {
         };
         // As in Docker it is made if need be, but never on the host.
         let is_ours = match self.layout.provider(&dir) {
-            Some((target, MountKind::Tmpfs(_))) => target != dir,
+            Some((target, MountKind::Tmpfs(_) | MountKind::Unsealed)) => target != dir,
             other => other.is_none() && dir.parent().is_some(),
         };
-        if is_ours && !self.layout.shows_host_path(&dir) {
+        if is_ours && (image.is_some() || !self.layout.shows_host_path(&dir)) {
             self.layout.add(Mount::new(&dir, MountKind::Directory));
         }
         Ok(dir)

@@ -46,7 +46,7 @@ impl Layout {
             Some((target, MountKind::Bind(bind))) if is_private => {
                 !rebase(&mount.target, target, &bind.source).is_dir()
             }
-            Some((_, kind)) => !matches!(kind, MountKind::Tmpfs(_)),
+            Some((_, kind)) => !matches!(kind, MountKind::Tmpfs(_) | MountKind::Unsealed),
             None => false,
         };
         if !covered {

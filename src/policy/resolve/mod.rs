@@ -6,6 +6,7 @@ mod env;
 mod filesystem;
 mod git;
 pub(super) mod grant;
+mod image;
 mod layout;
 mod network;
 mod own_files;
@@ -15,6 +16,7 @@ mod toolchains;
 
 use std::{ffi::OsString, path::Path};
 
+use self::image::Image;
 pub(crate) use self::own_files::create_output;
 use super::{Layers, Settings, values};
 use crate::{
@@ -23,8 +25,6 @@ use crate::{
     plan::{self, Limits, Namespace, Plan, Process, Seccomp, Size},
     seccomp::profile,
 };
-
-const HOSTNAME: &str = "agentbox";
 
 /// Less than this does not start a program. It is Docker's minimum too.
 const MIN_MEMORY: Size = Size::mebibytes(6);
@@ -44,20 +44,29 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
-    args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
-    let Layers { settings, mut guarded } = layers;
+    let Layers { settings, mut guarded, root } = layers;
     let settings = settings.with_defaults()?;
+    let image = root.as_deref().map(Image::open).transpose()?;
+    let image = image.as_ref();
+    let args = process::command(&settings, image, args)?;
     guarded.extend(settings.process.env_files.iter().chain(&settings.process.seccomp).cloned());
     // The next run would execute whatever the command put in its place.
     guarded.extend(std::env::current_exe().map(values::UserPath));
     let mut warnings = Vec::new();
 
     let limits = limits(&settings)?;
-    let user = process::user(settings.process.user.as_ref(), host)?;
+    let user = process::user(settings.process.user.as_ref(), image, host)?;
+    let hostname = process::hostname(&settings)?;
     let network = network::network(&settings, host, &mut warnings)?;
-    let base = base::mounts(host, &user, limits.memory, &network);
-    let view = filesystem::view(&settings, &guarded, base, host, &mut warnings)?;
+    let base = base::mounts(image, host, &user, hostname, limits.memory, &network);
+    let view = filesystem::view(&settings, &guarded, base, image, host, &mut warnings)?;
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
+    let env = env::variables(&settings, &view, image, &user.home, host)?;
+    let mounts = view.layout.into_mounts();
+    let mounts = match image {
+        Some(image) => image.beneath(mounts)?,
+        None => mounts,
+    };
     Ok(Plan {
         version: plan::FORMAT_VERSION,
         tier: settings.tier.unwrap_or_default(),
@@ -66,7 +75,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         seccomp: seccomp(&settings, &capabilities.names(), host, &mut warnings)?,
         process: Process {
             args,
-            env: env::variables(&settings, &view, host)?,
+            env,
             cwd: view.cwd,
             user: user.ids,
             capabilities,
@@ -77,11 +86,12 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
             use Namespace::{Cgroup, Ipc, Mount, Network, Pid, User, Uts};
             vec![User, Mount, Network, Pid, Ipc, Uts, Cgroup]
         },
-        hostname: HOSTNAME.to_owned(),
-        mounts: view.layout.into_mounts(),
+        hostname: hostname.to_owned(),
+        mounts,
         audit: view.audit,
         hidden: view.hidden,
-        has_toolchains: settings.filesystem.toolchains == Some(true),
+        has_toolchains: settings.filesystem.toolchains == Some(true) && root.is_none(),
+        image: root,
         limits,
         setup: Default::default(),
         network,

@@ -1,16 +1,19 @@
-//! The command's ids, capabilities and resource limits.
+//! The command's words, ids, capabilities and resource limits.
 
-use std::env;
+use std::{env, ffi::OsString, path::PathBuf};
 
 use caps::Capability::{CAP_NET_ADMIN, CAP_SETFCAP, CAP_SYS_ADMIN, CAP_SYS_PTRACE};
 use rustix::process::getrlimit;
 
-use super::layout::Layout;
+use super::{image::Image, layout::Layout};
 use crate::{
     error::{Error, Result},
-    host::{Host, accounts},
+    host::{FALLBACK_HOME, Host, accounts::Accounts},
     plan::{Capabilities, Ids, Resource, Rlimit},
-    policy::values::{Capability, Ulimit, User},
+    policy::{
+        Settings,
+        values::{self, Capability, Ulimit, User},
+    },
 };
 
 /// Who root is inside, so that tools do not take the command for an administrator.
@@ -21,14 +24,56 @@ const FALLBACK_NAME: &str = "sandbox";
 pub(super) struct Identity {
     pub name: String,
     pub ids: Ids,
+    pub home: PathBuf,
 }
 
-pub(super) fn user(chosen: Option<&User>, host: &Host) -> Result<Identity> {
-    let name_of = |uid| host.accounts.by_uid(uid).map(|account| account.name);
-    let (name, ids) = match chosen {
+/// The entrypoint, and then `given` or else the image's command.
+pub(super) fn command(
+    settings: &Settings,
+    image: Option<&Image>,
+    given: Vec<OsString>,
+) -> Result<Vec<OsString>> {
+    let (entrypoint, default) = match (&settings.process.entrypoint, image) {
+        // As in Docker, the image's command was meant for its own entrypoint.
+        (Some(chosen), _) => (std::slice::from_ref(chosen), &[][..]),
+        (None, Some(image)) => (&image.root.defaults.entrypoint[..], &image.root.defaults.cmd[..]),
+        (None, None) => (&[][..], &[][..]),
+    };
+    let rest = if given.is_empty() { default.iter().map(Into::into).collect() } else { given };
+    let entrypoint = entrypoint.iter().filter(|word| entrypoint.len() > 1 || !word.is_empty());
+    let args: Vec<OsString> = entrypoint.map(Into::into).chain(rest).collect();
+    args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
+    match image.and_then(Image::foreign) {
+        _ if !args.is_empty() => Ok(args),
+        Some(_) => Err(Error::input("there is no command to run, and the image has none")
+            .with_remedy("give one after the image's name")),
+        None => Err(Error::input("there is no command to run")
+            .with_remedy("give one after `--`, or shell text with -c")),
+    }
+}
+
+pub(super) fn hostname(settings: &Settings) -> Result<&str> {
+    let name = settings.process.hostname.as_deref().unwrap_or("agentbox");
+    let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
+    if !(1..=64).contains(&name.len()) || !name.bytes().all(is_plain) {
+        return Err(Error::input(format!("`{name}` is not a host name"))
+            .with_remedy("use up to 64 letters, digits, dots and hyphens"));
+    }
+    Ok(name)
+}
+
+pub(super) fn user(chosen: Option<&User>, image: Option<&Image>, host: &Host) -> Result<Identity> {
+    let image = image.and_then(Image::foreign);
+    let images_accounts = image.map(Image::accounts);
+    let accounts = images_accounts.as_ref().unwrap_or(&host.accounts);
+    let images_user = image.filter(|_| chosen.is_none()).map(Image::user).transpose()?;
+    let name_of = |uid| accounts.by_uid(uid).map(|account| account.name);
+    let (name, ids) = match chosen.or(images_user.as_ref()) {
         Some(user) => {
-            let ids = chosen_ids(user, host)?;
-            (name_of(ids.uid), ids)
+            let owner = if image.is_some() { "image" } else { "host" };
+            let origin = if chosen.is_some() { "--user" } else { "the image's user" };
+            let ids = chosen_ids(user, accounts, owner).map_err(|error| error.within(origin))?;
+            (name_of(ids.uid).or((ids.uid == 0).then(|| "root".to_owned())), ids)
         }
         None if host.is_root() => (None, ROOT_STAND_IN),
         // Users of a directory service are not in /etc/passwd.
@@ -37,24 +82,30 @@ pub(super) fn user(chosen: Option<&User>, host: &Host) -> Result<Identity> {
     let usable = |name: &String| {
         !name.is_empty() && !name.contains([':', '\n']) && (name == "root") == (ids.uid == 0)
     };
-    Ok(Identity { name: name.filter(usable).unwrap_or_else(|| FALLBACK_NAME.to_owned()), ids })
+    let home = image.map_or_else(
+        || host.home.clone(),
+        |image| image.home(ids.uid).unwrap_or_else(|| FALLBACK_HOME.into()),
+    );
+    Ok(Identity {
+        name: name.filter(usable).unwrap_or_else(|| FALLBACK_NAME.to_owned()),
+        ids,
+        home,
+    })
 }
 
-fn chosen_ids(chosen: &User, host: &Host) -> Result<Ids> {
+fn chosen_ids(chosen: &User, accounts: &Accounts, owner: &str) -> Result<Ids> {
     let number = |text: &str| text.parse::<u32>().ok().filter(|&id| i32::try_from(id).is_ok());
     let unknown = |what: &str, name: &str| {
-        Error::input(format!("--user: there is no {what} `{name}`"))
-            .with_remedy("use a name that the host knows, or a number up to 2147483647")
+        Error::input(format!("there is no {what} `{name}`"))
+            .with_remedy(format!("use a name that the {owner} knows, or a number up to 2147483647"))
     };
     let mut ids = match number(&chosen.user) {
-        Some(uid) => host.accounts.by_uid(uid).map_or(Ids { uid, gid: uid }, |account| account.ids),
-        None => {
-            host.accounts.by_name(&chosen.user).ok_or_else(|| unknown("user", &chosen.user))?.ids
-        }
+        Some(uid) => accounts.by_uid(uid).map_or(Ids { uid, gid: uid }, |account| account.ids),
+        None => accounts.by_name(&chosen.user).ok_or_else(|| unknown("user", &chosen.user))?.ids,
     };
     if let Some(group) = &chosen.group {
         ids.gid = number(group)
-            .or_else(|| accounts::group_id(group))
+            .or_else(|| accounts.group_id(group))
             .ok_or_else(|| unknown("group", group))?;
     }
     Ok(ids)

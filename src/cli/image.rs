@@ -1,0 +1,115 @@
+//! `agentbox image`.
+
+use std::path::PathBuf;
+
+use clap::{Args, Subcommand};
+use serde_json::json;
+
+use super::print;
+use crate::{
+    error::Result,
+    host::Host,
+    image::{self, Listed, Store},
+    plan::reference::{Digest, Reference},
+    policy::values::Tool,
+    text,
+};
+
+#[derive(Args)]
+pub(super) struct Image {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Store a `docker save` archive, an OCI layout or archive, a root tarball or a root directory
+    Import {
+        /// A file, a directory, or - for stdin
+        source: PathBuf,
+        name: Reference,
+    },
+    /// Fetch an image from a registry
+    Pull {
+        #[arg(value_name = "REF")]
+        name: Reference,
+    },
+    /// Store a root that has only these programs of the host
+    Build {
+        name: Reference,
+        /// Names on PATH, or absolute paths
+        #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
+        tools: Vec<Tool>,
+    },
+    /// List the stored images
+    #[command(visible_alias = "ls")]
+    List,
+    /// Remove images, by name or id
+    #[command(alias = "remove")]
+    Rm {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Remove cached roots of tools, images with no name, and what interrupted imports left
+    Prune,
+}
+
+impl Image {
+    pub(super) fn run(self) -> Result<u8> {
+        let host = Host::observe();
+        let store = Store::of(&host);
+        let stored = |name: &Reference, id: Digest| {
+            (json!({ "name": name, "id": id }), format!("{name} {}\n", id.short()))
+        };
+        let (json, text) = match &self.command {
+            Command::Import { source, name } => stored(name, image::import(&store, source, name)?),
+            Command::Pull { name } => stored(name, image::pull(&store, name, &host)?),
+            Command::Build { name, tools } => {
+                stored(name, image::build(&store, name, tools, &host)?)
+            }
+            Command::List => store.list().map(|images| (json!(images), table(&images)))?,
+            Command::Rm { names } => {
+                let remove = |name: &String| {
+                    store.remove(
+                        name,
+                        name.parse::<Reference>().ok().map(|name| name.to_string()).as_deref(),
+                    )
+                };
+                let removed = names.iter().map(remove).collect::<Result<Vec<_>>>()?.concat();
+                (
+                    json!({ "removed": removed }),
+                    removed.iter().map(|name| format!("removed {name}\n")).collect(),
+                )
+            }
+            Command::Prune => store
+                .prune()
+                .map(|count| (json!({ "removed": count }), format!("images removed: {count}\n")))?,
+        };
+        if self.json { print::json(&json) } else { print::stdout(text.as_bytes()) }.map(|()| 0)
+    }
+}
+
+fn table(images: &[Listed]) -> String {
+    const TOOLS_SHOWN: usize = 6;
+    let row = |Listed { name, id, size_bytes, layers, created, tools }: &Listed| {
+        let tools = tools.as_deref().unwrap_or_default();
+        let more = if tools.len() > TOOLS_SHOWN { ",..." } else { "" };
+        let tools = format!("{}{more}", tools[..tools.len().min(TOOLS_SHOWN)].join(","));
+        [
+            name.clone(),
+            id.short().into(),
+            text::byte_count(*size_bytes),
+            layers.to_string(),
+            created.clone(),
+            text::inert(&tools).into(),
+        ]
+    };
+    text::table(
+        [["NAME", "ID", "SIZE", "LAYERS", "STORED", "TOOLS"].map(Into::into)]
+            .into_iter()
+            .chain(images.iter().map(row)),
+    )
+}

@@ -1,0 +1,37 @@
+//! Finds programs of the host by name.
+
+use std::{
+    env,
+    os::unix::fs::PermissionsExt,
+    path::{Path, PathBuf},
+};
+
+use super::Host;
+
+pub(crate) const STANDARD_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+
+pub(crate) fn is_executable(path: &Path) -> bool {
+    path.metadata().is_ok_and(|meta| meta.is_file() && meta.permissions().mode() & 0o111 != 0)
+}
+
+/// The first on `PATH`, or in the standard directories. Not one in the workspace, which a command
+/// may have put there, nor a version manager's shim, which needs the manager.
+pub(crate) fn find(name: &str, host: &Host) -> Option<PathBuf> {
+    let is_system =
+        |dir: &Path| STANDARD_PATH.iter().any(|standard| Path::new(standard).starts_with(dir));
+    let workspace =
+        host.cwd.as_ref().filter(|cwd| !host.real_home.starts_with(cwd) && !is_system(cwd));
+    let is_outside = |dir: &Path| {
+        workspace.is_none_or(|workspace| {
+            !dir.starts_with(workspace)
+                && super::paths::real(dir).is_ok_and(|real| !real.starts_with(workspace))
+        })
+    };
+    let callers = env::var_os("PATH").unwrap_or_default();
+    let dirs = env::split_paths(&callers).chain(STANDARD_PATH.map(PathBuf::from));
+    let mut dirs = dirs.filter(|dir| dir.is_absolute() && !dir.ends_with("shims"));
+    dirs.find_map(|dir| {
+        Some(dir.join(name)).filter(|program| is_executable(program) && is_outside(&dir))
+    })
+}
