@@ -19,18 +19,26 @@ pub const IMAGE_ARCHIVE: &str = "/run/node/image.tar";
 
 const CALLS: &str = "/run/node/calls";
 
-/// Runs a node in the cgroups that are its arguments, and then removes them. The subshell prints
-/// its PID, which is that of `unshare`.
+/// Runs a node in the cgroups that are its arguments until stdin closes, and then removes them.
+/// The subshell prints its PID, which is that of `unshare`.
 const KEEPER: &str = r#"
+exec 3<&0
 (
     for cgroup; do echo 0 >"$cgroup/cgroup.procs" || exit; done
     read -r pid _ </proc/self/stat && echo "$pid"
     exec unshare --mount --net --ipc --uts --cgroup --pid --fork --mount-proc sh -c "$INIT"
-)
-# What entered the node from outside may need a moment to notice its end.
+) <&3 3<&- || echo "node: failed" &
+cat >/dev/null
+
 for _ in $(seq 300); do
     left=
-    for cgroup; do [ ! -d "$cgroup" ] || find "$cgroup" -depth -type d -delete || left=yes; done
+    for cgroup; do
+        [ -d "$cgroup" ] || continue
+        # On cgroup v1, SIGKILL waits for a frozen process to thaw.
+        find "$cgroup" -name freezer.state -exec sh -c 'echo THAWED >"$0"' {} ';'
+        grep -qr . --include=cgroup.procs "$cgroup" || find "$cgroup" -depth -type d -delete
+        [ ! -d "$cgroup" ] || left=yes
+    done
     [ "$left" ] || exit 0
     sleep 0.1
 done
@@ -64,7 +72,8 @@ impl Node {
         let keeper = Process::spawn("the node".into(), command.process_group(0));
 
         let mut node = Self { keeper, pid: String::new(), cgroups: Vec::new(), daemon: None };
-        node.keeper.expect("ready");
+        node.keeper.expect("node: ");
+        assert!(node.keeper.stdout().contains("node: ready"), "cannot start {}", node.keeper);
         node.pid = node.keeper.stdout().lines().next().unwrap().to_owned();
         node.cgroups = cgroups::delegate(&cgroups);
         node.run(&["sh", "-c", include_str!("../fixtures/image.sh"), "sh", IMAGE, "/run/node"])
