@@ -1,6 +1,6 @@
 //! The network's part of a plan.
 
-use std::{path::PathBuf, time::SystemTime};
+use std::{fs::Permissions, os::unix::fs::PermissionsExt, path::PathBuf, time::SystemTime};
 
 use super::own_files::{self, Existing};
 use crate::{
@@ -126,7 +126,11 @@ pub(super) fn open_log(log: &mut AuditLog, host: &Host) -> Result<()> {
         let time = humantime::format_rfc3339_micros(SystemTime::now()).to_string().replace(':', "");
         log.path.push(format!("{time}-{}.jsonl", std::process::id()));
     }
-    let file = own_files::open_output(&log.path, Existing::Append, host);
-    log.file = Some(file.map_err(|error| error.within("--audit-log"))?);
+    let file = own_files::open_output(&log.path, Existing::Append, host)
+        .map_err(|error| error.within("--audit-log"))?;
+    if log.is_default {
+        file.set_permissions(Permissions::from_mode(0o600)).step("make the audit log private")?;
+    }
+    log.file = Some(file);
     Ok(())
 }
