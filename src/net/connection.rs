@@ -9,17 +9,20 @@ use std::{
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    task::spawn_local,
     time::timeout,
 };
 
 use super::{
     context::{Context, Slot},
     dial::{self, Dialled, Failure, Traffic},
-    http::{self, Session, Version},
+    http::{self, Version},
+    idle,
     journal::Record,
     judge::{Destination, Route},
+    link::Link,
     refusal::Refusal,
-    relay::{Meter, Stream, reset},
+    relay::{IDLE_LIMIT, Meter, Stream, reset},
     sniff::{self, Hello, Protocol},
     tls::{ALERT_ACCESS_DENIED, Tls},
 };
@@ -56,11 +59,20 @@ impl Client {
             || timeout(patience, sniff::hear(&mut self.stream, &mut self.heard)).await.is_ok()
     }
 
+    async fn identify(&mut self, port: u16) -> io::Result<Protocol> {
+        sniff::identify(&mut self.stream, &mut self.heard, port).await
+    }
+
+    /// Runs a step for which the client's bytes have to wait.
+    async fn waits_for<T>(&self, context: &Context, step: impl Future<Output = T>) -> T {
+        // On the heap, so that the connection does not keep the room for it.
+        context.backlog.holding_up(&self.stream, &self.heard, Box::pin(step)).await
+    }
+
     /// Says no in the client's own protocol, where it has a way.
     pub(super) async fn turn_away(mut self, destination: &Destination, failure: &Failure) {
         self.speaks_within(TIME_TO_EXPLAIN).await;
-        let protocol =
-            timeout(TIME_TO_EXPLAIN, sniff::identify(&mut self.stream, &mut self.heard)).await;
+        let protocol = timeout(TIME_TO_EXPLAIN, self.identify(destination.port)).await;
         let answer = match (protocol, failure) {
             (Ok(Ok(Protocol::Http)), _) => {
                 let (status, text) = failure.as_reply(destination);
@@ -84,7 +96,8 @@ impl Client {
 }
 
 /// The stream as it was before anything was read from it.
-fn rewound(stream: impl Stream, heard: Vec<u8>) -> impl Stream {
+fn rewound(stream: impl Stream, mut heard: Vec<u8>) -> impl Stream {
+    heard.shrink_to_fit();
     let (reader, writer) = tokio::io::split(stream);
     tokio::io::join(Cursor::new(heard).chain(reader), writer)
 }
@@ -102,11 +115,13 @@ impl Connection {
     pub(super) async fn admit(
         context: &'static Context,
         slot: Slot,
+        client: &Client,
         destination: &Destination,
     ) -> Result<Self, (Failure, Slot)> {
         let id = context.journal.next_id();
-        match async { dial::complete(context, context.judge.connection(destination)?).await }.await
-        {
+        let route =
+            async { dial::complete(context, id, context.judge.connection(destination)?).await };
+        match client.waits_for(context, route).await {
             Ok(route) => Ok(Self { context, id, route, _slot: slot }),
             Err(failure) => {
                 failure.report(context, Record::towards(id, destination), destination);
@@ -141,33 +156,29 @@ impl Connection {
         };
         let mut server = None;
         if !client.speaks_within(patience).await && !must_read {
-            let dialled = match self.dial(Traffic::Other).await {
+            let dialled = match client.waits_for(self.context, self.dial(Traffic::Other)).await {
                 Ok(dialled) => server.insert(dialled),
                 Err(failure) => return self.fail(client, failure).await,
             };
             let mut first = [0];
             let server_speaks_first = tokio::select! {
                 biased;
-                _ = client.speaks_within(Duration::from_secs(3600)) => false,
-                _ = dialled.stream.peek(&mut first) => true,
+                _ = client.speaks_within(IDLE_LIMIT) => false,
+                _ = dialled.stream.socket().peek(&mut first) => true,
             };
             if server_speaks_first {
                 return self.carry_unread(client, server, Protocol::Undecided).await;
             }
         }
-        match timeout(HEAD_TIME_LIMIT, sniff::identify(&mut client.stream, &mut client.heard)).await
-        {
+        match timeout(HEAD_TIME_LIMIT, client.identify(self.route.destination.port)).await {
             Ok(Ok(Protocol::Tls)) => self.carry_tls(client, server).await,
             Ok(Ok(Protocol::Http)) => {
                 let version = Version::of_plain(&client.heard);
-                let session = Session::plain(Rc::new(self), version, server);
-                // On the heap, so that connections of other kinds do not pay for its size.
-                Box::pin(http::serve(
-                    session,
-                    rewound(client.stream, client.heard),
-                    !client.is_proxied,
-                ))
-                .await;
+                let link = Link::plain(Rc::new(self), version, server);
+                let (stream, watch) = idle::watch(client.stream);
+                let stream = rewound(stream, client.heard);
+                // A task of its own, so that neither kind of connection pays for the other's size.
+                spawn_local(http::serve(link, stream, watch, !client.is_proxied));
             }
             Ok(Ok(_)) if must_read && client.heard.is_empty() => {}
             Ok(Ok(_)) if must_read => self.fail(client, Refusal::NotHttp.into()).await,
@@ -179,7 +190,7 @@ impl Connection {
     async fn carry_unread(&self, mut client: Client, server: Option<Dialled>, protocol: Protocol) {
         let mut server = match server {
             Some(server) => server,
-            None => match self.dial(Traffic::Other).await {
+            None => match client.waits_for(self.context, self.dial(Traffic::Other)).await {
                 Ok(server) => server,
                 Err(failure) => return self.fail(client, failure).await,
             },
@@ -218,7 +229,7 @@ impl Connection {
                 {
                     return Ok(());
                 }
-                protocol = sniff::classify(&heard);
+                protocol = sniff::classify(&heard, self.route.destination.port);
                 if matches!(protocol, Protocol::Tls | Protocol::Http) {
                     self.report(
                         &Refusal::Malformed("it turned into HTTP or TLS too late to be checked")
@@ -289,49 +300,58 @@ impl Connection {
                 offered.iter().rev().find(|protocol| Version::of_alpn(protocol).is_some()).cloned()
             }
         };
-        let mut inner = match tls
-            .accept(rewound(client.stream, client.heard), &presented, chosen.clone())
-            .await
-        {
-            Ok(inner) => inner,
-            Err(error) => {
-                return Tls::distrust(&error, destination)
-                    .iter()
-                    .for_each(|warning| self.context.journal.warn(warning));
-            }
-        };
+        let (stream, watch) = idle::watch(client.stream);
+        let mut inner =
+            match tls.accept(rewound(stream, client.heard), &presented, chosen.clone()).await {
+                Ok(inner) => inner,
+                Err(error) => {
+                    return Tls::distrust(&error, destination)
+                        .iter()
+                        .for_each(|warning| self.context.journal.warn(warning));
+                }
+            };
 
         let mut heard = Vec::new();
         let version = chosen.as_deref().and_then(Version::of_alpn);
-        let is_http = version.is_some() || must_read || destination.port == 443 && chosen.is_none();
         let secured = match secured {
-            Ok((mut server, address)) if !is_http => {
-                let first =
-                    timeout(SILENCE_ON_WEB_PORTS, sniff::hear(&mut inner, &mut heard)).await;
-                let protocol = match first {
-                    Ok(_) => timeout(HEAD_TIME_LIMIT, sniff::identify(&mut inner, &mut heard))
-                        .await
-                        .unwrap_or_else(|late| Err(late.into())),
-                    Err(_) => Ok(Protocol::Undecided),
+            _ if version.is_some() || must_read => secured,
+            Ok((mut server, address)) => {
+                let mut greeting = Vec::new();
+                let protocol = tokio::select! {
+                    biased;
+                    protocol = opening(&mut inner, &mut heard, destination.port) => protocol,
+                    said = sniff::hear(&mut server, &mut greeting) => said.map(|_| Protocol::Undecided),
                 };
                 match protocol {
                     Ok(Protocol::Http) => Ok((server, address)),
                     // An error leaves both without TLS's own end, which tells them of it.
                     Ok(protocol) => {
-                        return self
-                            .relay(&mut inner, &mut server, address, heard, protocol)
-                            .await
-                            .unwrap_or_default();
+                        let mut server = rewound(server, greeting);
+                        let relayed = self.relay(&mut inner, &mut server, address, heard, protocol);
+                        return relayed.await.unwrap_or_default();
                     }
                     Err(_) => return,
                 }
             }
-            other => other,
+            Err(failure) => {
+                match timeout(HEAD_TIME_LIMIT, opening(&mut inner, &mut heard, destination.port))
+                    .await
+                {
+                    Ok(Ok(Protocol::Http)) => Err(failure),
+                    _ => return self.report(&failure),
+                }
+            }
         };
-        let session =
-            Session::secure(Rc::new(self), version.unwrap_or(Version::One), tls, verified, secured);
-        http::serve(session, rewound(inner, heard), true).await;
+        let link =
+            Link::secure(Rc::new(self), version.unwrap_or(Version::One), tls, verified, secured);
+        spawn_local(http::serve(link, rewound(inner, heard), watch, true));
     }
+}
+
+/// Waits for a client to speak, and tells what it speaks.
+async fn opening(client: &mut impl Stream, heard: &mut Vec<u8>, port: u16) -> io::Result<Protocol> {
+    timeout(IDLE_LIMIT, sniff::hear(client, heard)).await??;
+    timeout(HEAD_TIME_LIMIT, sniff::identify(client, heard, port)).await?
 }
 
 /// Serves a connection that the command made straight to `destination`.
@@ -341,7 +361,7 @@ pub(super) async fn serve(
     client: Client,
     destination: Destination,
 ) {
-    match Connection::admit(context, slot, &destination).await {
+    match Connection::admit(context, slot, &client, &destination).await {
         Ok(connection) => connection.carry(client).await,
         Err((failure, _slot)) => client.turn_away(&destination, &failure).await,
     }

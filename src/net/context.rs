@@ -3,8 +3,8 @@
 use tokio::sync::watch;
 
 use super::{
-    address::Routes, dial::CompanyProxy, journal::Journal, judge::Judge, resolver::Resolver,
-    secrets::Secrets, stub::Stub, tls::Tls,
+    address::Routes, dial::CompanyProxy, flush::Backlog, journal::Journal, judge::Judge,
+    resolver::Resolver, secrets::Secrets, stub::Stub, tls::Tls,
 };
 
 const MAX_CONNECTIONS: usize = 2048;
@@ -20,6 +20,7 @@ pub(super) struct Context {
     /// Absent if no connection of this run is to be terminated.
     pub tls: Option<Tls>,
     pub slots: Slots,
+    pub backlog: Backlog,
     /// Turns true when the sandbox is gone.
     pub is_closing: watch::Sender<bool>,
 }

@@ -7,19 +7,22 @@ use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
+    task::spawn_local,
     time::timeout,
 };
 
 use super::{
     connection::MAX_HEAD,
     context::Context,
-    journal::Record,
+    flush::Outbound,
+    journal::{Kind, Record},
     judge::{Destination, Route},
     refusal::Refusal,
+    resolver::Found,
 };
 use crate::{
     error::{Error, Result, describe},
-    plan::peer::Peer,
+    plan::peer::{Name, Peer},
 };
 
 const TIME_PER_ADDRESS: Duration = Duration::from_secs(10);
@@ -133,6 +136,11 @@ impl CompanyProxy {
         Ok(Self(builder.no(value("NO_PROXY")).build()))
     }
 
+    /// Whether the proxy reads the plain HTTP of this route.
+    pub(super) fn forwards(&self, route: &Route) -> bool {
+        self.of(route, Traffic::PlainHttp).is_some()
+    }
+
     fn of(&self, route: &Route, traffic: Traffic) -> Option<Intercept> {
         let scheme = if traffic == Traffic::PlainHttp { "http" } else { "https" };
         let proxy = self.0.intercept(&format!("{scheme}://{}", route.destination).parse().ok()?)?;
@@ -145,22 +153,73 @@ fn location(proxy: &Intercept) -> Option<(Peer, u16)> {
     Peer::with_port(authority.as_str()).ok().map(|(host, port)| (host, port.unwrap_or(80)))
 }
 
-/// Resolves the name of a route, and leaves only the addresses that may be dialled.
-pub(super) async fn complete(context: &Context, mut route: Route) -> Result<Route, Failure> {
-    if let (true, Some(name)) = (route.addresses.is_empty(), route.destination.host.name()) {
-        let lookup = context.resolver.addresses(name);
-        route.addresses = if context.proxy.of(&route, Traffic::Other).is_some() {
-            timeout(TIME_TO_RESOLVE_BESIDE_PROXY, lookup)
-                .await
-                .ok()
-                .and_then(Result::ok)
-                .unwrap_or_default()
-        } else {
-            match lookup.await {
-                Err(_) if context.proxy.of(&route, Traffic::PlainHttp).is_some() => Vec::new(),
-                other => other.map_err(Failure::Unreachable)?,
-            }
+/// Looks up a name for connection `id`. What goes upstream is judged, counted and logged.
+async fn look_up(context: &Context, id: u64, name: Name) -> Result<Found, Failure> {
+    let Context { judge, journal, stub, resolver, .. } = context;
+    let admit = |asked: &Name| {
+        let verdict = match judge.query(asked) {
+            // A rule for a short name allows what the host's search list makes of it.
+            Err(Refusal::Unlisted) => judge.query(&name),
+            other => other,
         };
+        let verdict = verdict
+            .and_then(|rule| stub.admits_query().then_some(rule).ok_or(Refusal::TooManyQueries));
+        let (host, query_type) = (Some(asked.to_string()), Some("A,AAAA".to_owned()));
+        let record = Record { kind: Kind::Dns, id, host, query_type, ..Record::default() };
+        journal.log(&match &verdict {
+            Ok(rule) => Record { rule: rule.clone(), ..record },
+            Err(refusal) => record.refused(refusal),
+        });
+        verdict.map(drop)
+    };
+    resolver.addresses(&name, &admit).await
+}
+
+/// `None` if it is left to a company proxy to resolve the name.
+async fn resolve(
+    context: &'static Context,
+    id: u64,
+    route: &Route,
+    name: &Name,
+) -> Result<Option<Found>, Failure> {
+    let is_tunnelled = context.proxy.of(route, Traffic::Other).is_some();
+    let lookup = look_up(context, id, name.clone());
+    let outcome = if is_tunnelled && !context.judge.denies_addresses(route.destination.port) {
+        // It goes on without us, so that the next connection need not start another.
+        match timeout(TIME_TO_RESOLVE_BESIDE_PROXY, spawn_local(lookup)).await {
+            Ok(Ok(outcome)) => outcome,
+            _ => return Ok(None),
+        }
+    } else {
+        lookup.await
+    };
+    match outcome {
+        Err(Failure::Unreachable(_)) if is_tunnelled || context.proxy.forwards(route) => Ok(None),
+        Err(Failure::Unreachable(reason)) => Err(unresolved(context, id, route, reason)),
+        other => other.map(Some),
+    }
+}
+
+/// Logs a connection that is allowed and has no address to dial.
+fn unresolved(context: &Context, id: u64, route: &Route, reason: String) -> Failure {
+    context.journal.log(&Record { error: Some(reason.clone()), ..Record::along(id, route, None) });
+    Failure::Unreachable(reason)
+}
+
+/// Resolves the name of a route, and leaves only the addresses that may be dialled.
+pub(super) async fn complete(
+    context: &'static Context,
+    id: u64,
+    mut route: Route,
+) -> Result<Route, Failure> {
+    if let (true, Some(name)) = (route.addresses.is_empty(), route.destination.host.name())
+        && let Some(found) = resolve(context, id, &route, name).await?
+    {
+        if found.name != *name {
+            context.judge.alias(&route.destination, &Peer::Name(found.name.clone()))?;
+            route.full_name = Some(found.name);
+        }
+        route.addresses = found.addresses;
     }
     let mut refusal = None;
     for address in std::mem::take(&mut route.addresses) {
@@ -173,7 +232,7 @@ pub(super) async fn complete(context: &Context, mut route: Route) -> Result<Rout
 }
 
 pub(super) struct Dialled {
-    pub stream: TcpStream,
+    pub stream: Outbound,
     /// Unknown if a company proxy chose it.
     pub address: Option<IpAddr>,
     /// Present if the stream leads to a company proxy, which wants to be told each request's host.
@@ -186,17 +245,21 @@ pub(super) struct Forwarding {
 }
 
 pub(super) async fn dial(
-    context: &Context,
+    context: &'static Context,
     id: u64,
     route: &Route,
     traffic: Traffic,
 ) -> Result<Dialled, Failure> {
     let Destination { host, port } = &route.destination;
     let log = |address| context.journal.log(&Record::along(id, route, address));
+    let outbound = |stream| Outbound::new(stream, &context.backlog);
     let Some(proxy) = context.proxy.of(route, traffic) else {
+        if route.addresses.is_empty() {
+            return Err(unresolved(context, id, route, "the name does not resolve".to_owned()));
+        }
         let (stream, address) =
             connect(&route.addresses, *port, |address| log(Some(address))).await?;
-        return Ok(Dialled { stream, address: Some(address), proxy: None });
+        return Ok(Dialled { stream: outbound(stream), address: Some(address), proxy: None });
     };
     // The proxy must not resolve a name that the operator has pinned.
     let is_pinned = host.name().is_some_and(|name| context.judge.0.pinned(name).next().is_some());
@@ -209,10 +272,10 @@ pub(super) async fn dial(
     let through_proxy = async {
         let mut stream = connect_to_proxy(context, &proxy).await?;
         if traffic == Traffic::PlainHttp {
-            return Ok(Dialled { stream, address, proxy: Some(forwarding) });
+            return Ok(Dialled { stream: outbound(stream), address, proxy: Some(forwarding) });
         }
         timeout(TIME_FOR_LAST_ADDRESS, open_tunnel(&mut stream, &forwarding)).await??;
-        Ok(Dialled { stream, address, proxy: None })
+        Ok(Dialled { stream: outbound(stream), address, proxy: None })
     };
     through_proxy.await.map_err(|error: io::Error| {
         Failure::Unreachable(format!("the proxy at {}: {}", proxy.uri(), describe(&error)))
@@ -238,7 +301,7 @@ pub(super) async fn connect(
             Err(error) => first_error = first_error.or(Some(error)),
         }
     }
-    Err(first_error.unwrap_or_else(|| io::Error::other("the name does not resolve")))
+    Err(first_error.unwrap_or_else(|| io::ErrorKind::AddrNotAvailable.into()))
 }
 
 async fn connect_to_proxy(context: &Context, proxy: &Intercept) -> io::Result<TcpStream> {
@@ -247,9 +310,14 @@ async fn connect_to_proxy(context: &Context, proxy: &Intercept) -> io::Result<Tc
         Peer::Address(address) => vec![*address],
         Peer::Name(name) if name.as_str() == "localhost" => super::ports::LOOPBACKS.to_vec(),
         Peer::Name(name) => match context.judge.0.pinned(name).collect::<Vec<_>>() {
-            pins if pins.is_empty() => {
-                context.resolver.addresses(name).await.map_err(io::Error::other)?
-            }
+            // The caller chose this name, so it is not judged.
+            pins if pins.is_empty() => match context.resolver.addresses(name, &|_| Ok(())).await {
+                Ok(found) => found.addresses,
+                Err(Failure::Unreachable(reason)) => return Err(io::Error::other(reason)),
+                Err(Failure::Refused(refusal)) => {
+                    return Err(io::Error::other(refusal.to_string()));
+                }
+            },
             pins => pins,
         },
     };

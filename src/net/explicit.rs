@@ -48,7 +48,7 @@ pub(super) async fn serve(context: &'static Context, slot: Slot, mut client: Cli
     if let Peer::Address(address) = destination.host {
         destination.host = context.stub.meant_by(address);
     }
-    let connection = match Connection::admit(context, slot, &destination).await {
+    let connection = match Connection::admit(context, slot, &client, &destination).await {
         Ok(connection) => connection,
         Err((failure, _slot)) => return client.turn_away(&destination, &failure).await,
     };

@@ -12,8 +12,8 @@ use tokio::io::{AsyncRead, ReadBuf};
 
 use super::{context::Slots, relay::Stream};
 
-/// Up to this many connections read as much as they can, which is faster.
-const FEW: usize = 64;
+/// What all connections together read at a time. A few get large reads, which are faster.
+const BUDGET: usize = 1 << 20;
 
 /// Less than the buffer that hyper starts with.
 const SMALL_READ: usize = 4 << 10;
@@ -34,10 +34,10 @@ impl<R: AsyncRead + Unpin> AsyncRead for Frugal<R> {
         task: &mut Context,
         buffer: &mut ReadBuf,
     ) -> Poll<io::Result<()>> {
-        if self.slots.open() <= FEW {
+        let size = (BUDGET / self.slots.open().max(1)).max(SMALL_READ);
+        if buffer.remaining() <= size {
             return Pin::new(&mut self.reader).poll_read(task, buffer);
         }
-        let size = buffer.remaining().min(SMALL_READ);
         let mut part = ReadBuf::new(buffer.initialize_unfilled_to(size));
         ready!(Pin::new(&mut self.reader).poll_read(task, &mut part))?;
         let count = part.filled().len();

@@ -40,7 +40,7 @@ const BUNDLE_VARIABLES: [&str; 12] = [
     "NIX_SSL_CERT_FILE",
 ];
 
-/// A gateway that takes longer to finish is stuck, as on a log that nobody reads.
+/// A gateway that takes longer to stop when told is stuck, as on a log that nobody reads.
 const PATIENCE: Duration = Duration::from_secs(2);
 
 /// Dropping it ends all traffic.
@@ -81,6 +81,9 @@ fn publish(network: &Network) -> Result<Vec<Published>> {
 }
 
 impl Gateway {
+    /// The longest that a run should wait between [`Self::wind_down`] and [`Self::conclude`].
+    pub(crate) const TIME_TO_FLUSH: Duration = Duration::from_secs(30);
+
     /// Starts one if the plan needs it, and adds to the plan what the command needs to use it.
     ///
     /// This comes before the sandbox is forked, which so never has a secret or a key in its memory.
@@ -126,7 +129,7 @@ impl Gateway {
         sent.map_err(|_| self.failure())
     }
 
-    /// Becomes readable only if the gateway has failed.
+    /// Becomes readable if the gateway has failed, or has wound down.
     pub(crate) fn alarm(&self) -> BorrowedFd<'_> {
         self.channel.as_fd()
     }
@@ -135,14 +138,16 @@ impl Gateway {
         self.hear().err().unwrap_or_else(died)
     }
 
-    /// Call it once the sandbox is gone. [`Self::conclude`] then has less to wait for.
+    /// Call it once the sandbox is gone. The gateway ends when what the command sent has left.
     pub(crate) fn wind_down(&self) {
         // If it has died, `conclude` says so.
         let _ = self.channel.send(&ToGateway::Finish);
     }
 
-    /// Returns what it adds to the report.
+    /// Cuts off what is still leaving, and returns what it adds to the report.
     pub(crate) fn conclude(self) -> (Result<()>, impl FnOnce(&mut Report)) {
+        // Not a message: one that a finished gateway left unread would reset the channel.
+        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
         let heard =
             if self.channel.is_readable_within(PATIENCE) { self.hear() } else { Err(died()) };
         let (result, findings) = match heard {

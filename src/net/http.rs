@@ -2,33 +2,34 @@
 //!
 //! One connection of the command's has one to the server, of the same version.
 
-use std::{cell::Cell, convert::Infallible, future::Future, net::IpAddr, rc::Rc};
+use std::{cell::Cell, error::Error, future::Future, rc::Rc};
 
 use http_body_util::{Either, Full};
 use hyper::{
-    Method, Request, Response, StatusCode, Uri,
+    Method, Request, Response, StatusCode,
     body::{Bytes, Incoming},
-    client::conn as client,
     header::{self, HeaderValue},
     server::conn as server,
     service::service_fn,
     upgrade::OnUpgrade,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::{sync::Mutex, task::spawn_local};
+use tokio::task::spawn_local;
 
 use super::{
     connection::{Connection, HEAD_TIME_LIMIT, MAX_HEAD},
-    dial::{Dialled, Failure, Forwarding, Traffic},
+    dial::Failure,
     framing::Ambiguity,
     frugal::frugal,
+    idle::{AFTER_END_OF_FILE, Watch},
     journal::{Kind, Record},
+    link::{Link, NoReply, Replied},
     refusal::Refusal,
-    relay::{Meter, Stream},
+    relay::{IDLE_LIMIT, Meter, Stream},
     reply::Reply,
     request_path::{self, UPGRADE},
     secrets::Mask,
-    tls::{Tls, Upstream},
+    upload::Upload,
 };
 use crate::plan::peer::Peer;
 
@@ -36,8 +37,12 @@ use crate::plan::peer::Peer;
 const METHOD_OVERRIDES: [&str; 3] =
     ["x-http-method-override", "x-http-method", "x-method-override"];
 
-const MAX_HEADERS: usize = 256;
+pub(super) const MAX_HEADERS: usize = 256;
 const MAX_STREAMS: u32 = 100;
+
+/// What an HTTP/2 sender may have us hold, on one stream and on all of a connection's.
+pub(super) const STREAM_WINDOW: u32 = 256 << 10;
+pub(super) const CONNECTION_WINDOW: u32 = 1 << 20;
 
 type Answer = Response<Either<Reply, Full<Bytes>>>;
 
@@ -62,7 +67,7 @@ impl Version {
 }
 
 #[derive(Clone, Copy)]
-struct OnThisThread;
+pub(super) struct OnThisThread;
 
 impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
     fn execute(&self, task: F) {
@@ -70,151 +75,22 @@ impl<F: Future + 'static> hyper::rt::Executor<F> for OnThisThread {
     }
 }
 
-/// A stream to the server that has carried no request yet.
-struct Fresh {
-    stream: Box<dyn Stream>,
-    address: Option<IpAddr>,
-    proxy: Option<Forwarding>,
-}
-
-enum Sender {
-    One(client::http1::SendRequest<Incoming>),
-    Two(client::http2::SendRequest<Incoming>),
-}
-
-struct Link {
-    sender: Sender,
-    address: Option<IpAddr>,
-    proxy: Option<Forwarding>,
-}
-
-pub(super) struct Session {
-    connection: Rc<Connection>,
-    version: Version,
-    /// With the host that the server must prove to be.
-    tls: Option<(&'static Tls, Peer)>,
-    /// The outcome of dialling before the first request came.
-    first: Cell<Option<Result<Fresh, Failure>>>,
-    link: Mutex<Option<Link>>,
+struct Session {
+    link: Link,
+    client: Watch,
     ambiguity: Ambiguity,
 }
 
-impl From<Dialled> for Fresh {
-    fn from(Dialled { stream, address, proxy }: Dialled) -> Self {
-        Self { stream: Box::new(stream), address, proxy }
-    }
-}
-
 impl Session {
-    pub(super) fn plain(
-        connection: Rc<Connection>,
-        version: Version,
-        server: Option<Dialled>,
-    ) -> Self {
-        let first = Cell::new(server.map(|server| Ok(server.into())));
-        Self {
-            connection,
-            version,
-            tls: None,
-            first,
-            link: Mutex::default(),
-            ambiguity: Ambiguity::default(),
-        }
-    }
-
-    pub(super) fn secure(
-        connection: Rc<Connection>,
-        version: Version,
-        tls: &'static Tls,
-        host: Peer,
-        server: Result<(Upstream, Option<IpAddr>), Failure>,
-    ) -> Self {
-        let first = server.map(|(stream, address)| Fresh {
-            stream: Box::new(stream),
-            address,
-            proxy: None,
-        });
-        Self {
-            tls: Some((tls, host)),
-            first: Cell::new(Some(first)),
-            ..Self::plain(connection, version, None)
-        }
-    }
-
-    async fn dial(&self) -> Result<Fresh, Failure> {
-        let Some((tls, host)) = &self.tls else {
-            let traffic =
-                if self.version == Version::One { Traffic::PlainHttp } else { Traffic::Other };
-            return Ok(self.connection.dial(traffic).await?.into());
-        };
-        let Dialled { stream, address, .. } = self.connection.dial(Traffic::Other).await?;
-        let protocol = if self.version == Version::Two { "h2" } else { "http/1.1" };
-        let stream = Box::pin(tls.connect(stream, host, vec![protocol.into()])).await?;
-        Ok(Fresh { stream: Box::new(stream), address, proxy: None })
-    }
-
-    async fn open_link(&self) -> Result<Link, Failure> {
-        let Fresh { stream, address, proxy } = match self.first.take() {
-            Some(first) => first,
-            None => self.dial().await,
-        }?;
-        let stream = TokioIo::new(frugal(stream, &self.connection.context.slots));
-        let sender = if self.version == Version::One {
-            let mut builder = client::http1::Builder::new();
-            builder.preserve_header_case(true).max_buf_size(MAX_HEAD).max_headers(MAX_HEADERS);
-            let (sender, driver) = builder.handshake(stream).await?;
-            spawn_local(driver.with_upgrades());
-            Sender::One(sender)
-        } else {
-            let mut builder = client::http2::Builder::new(OnThisThread);
-            builder.max_header_list_size(max_header_list());
-            let (sender, driver) = Box::pin(builder.handshake(stream)).await?;
-            spawn_local(driver);
-            Sender::Two(sender)
-        };
-        Ok(Link { sender, address, proxy })
-    }
-
-    /// Returns the reply, and the address that it came from.
-    async fn send(
-        &self,
-        mut request: Request<Incoming>,
-    ) -> Result<(Response<Incoming>, Option<IpAddr>), Failure> {
-        let mut slot = self.link.lock().await;
-        let is_open = match slot.as_mut().map(|link| &mut link.sender) {
-            Some(Sender::One(sender)) => sender.ready().await.is_ok(),
-            Some(Sender::Two(sender)) => sender.ready().await.is_ok(),
-            None => false,
-        };
-        let Link { sender, address, proxy } = match slot.take() {
-            Some(link) if is_open => slot.insert(link),
-            _ => slot.insert(self.open_link().await?),
-        };
-        let address = *address;
-        let reply = match sender {
-            Sender::One(sender) => {
-                address_request(&mut request, proxy.as_ref())?;
-                sender.send_request(request).await
-            }
-            Sender::Two(sender) => {
-                let reply = sender.send_request(request);
-                // Other streams need not wait for this one.
-                drop(slot);
-                reply.await
-            }
-        };
-        Ok((reply?, address))
-    }
-
     /// Returns the rule that allows the request, and the host that it names.
     fn authorise(
         &self,
         request: &Request<Incoming>,
         is_upgrade: bool,
     ) -> Result<(String, Option<Peer>), Refusal> {
-        let Connection { context, route, .. } = &*self.connection;
+        let Connection { context, route, .. } = &*self.link.connection;
         let headers = request.headers();
-        if headers.contains_key(header::TRANSFER_ENCODING) && self.ambiguity.was_seen() {
+        if self.ambiguity.next_request() && headers.contains_key(header::TRANSFER_ENCODING) {
             return Err(Refusal::Malformed(
                 "the request has both Content-Length and Transfer-Encoding",
             ));
@@ -225,14 +101,19 @@ impl Session {
         let overrides = METHOD_OVERRIDES.iter().flat_map(|name| headers.get_all(*name));
         let overrides =
             overrides.map(|method| String::from_utf8_lossy(method.as_bytes()).into_owned());
-        let own = if is_upgrade { UPGRADE } else { request.method().as_str() };
+        let method = request.method().as_str();
+        let is_trace = ["TRACE", "TRACK"].iter().any(|trace| method.eq_ignore_ascii_case(trace));
+        if is_trace && self.link.tls.is_none() && context.proxy.forwards(route) {
+            return Err(Refusal::Trace);
+        }
+        let own = if is_upgrade { UPGRADE } else { method };
         let mut methods: Vec<_> = [own.to_owned()].into_iter().chain(overrides).collect();
         if is_upgrade && request.method() != Method::GET {
-            methods.push(request.method().to_string());
+            methods.push(method.to_owned());
         }
-        let asked = request_path::Request { methods, path: request.uri().path() };
+        let asked = request_path::Request { method, methods, path: request.uri().path() };
         // The name in the hello picks the site for some servers, whatever the request says.
-        if let Some((_, server_name)) = &self.tls {
+        if let Some((_, server_name)) = &self.link.tls {
             context.judge.request(route, Some(server_name), &asked)?;
         }
         Ok((context.judge.request(route, claimed.as_ref(), &asked)?, claimed))
@@ -242,8 +123,9 @@ impl Session {
         &self,
         mut request: Request<Incoming>,
         record: &mut Record,
-    ) -> Result<Answer, Failure> {
-        let Connection { context, route, .. } = &*self.connection;
+        bytes_sent: &Rc<Cell<u64>>,
+    ) -> Result<Answer, NoReply> {
+        let Connection { context, route, .. } = &*self.link.connection;
         let is_upgrade = keep_upgrade(&mut request);
         let (rule, claimed) = self.authorise(&request, is_upgrade)?;
         record.rule = rule;
@@ -253,7 +135,7 @@ impl Session {
         for name in [header::PROXY_AUTHORIZATION.as_str(), "proxy-connection"] {
             request.headers_mut().remove(name);
         }
-        let mask = if self.tls.is_some() {
+        let mut mask = if self.link.tls.is_some() {
             context.secrets.reveal(&mut request, &route.destination)
         } else {
             Mask::default()
@@ -266,8 +148,12 @@ impl Session {
         }
         let is_connect = request.method() == Method::CONNECT;
         let client = (is_upgrade || is_connect).then(|| hyper::upgrade::on(&mut request));
-        let (mut reply, address) = self.send(request).await?;
+        let request = Upload::of(request, &context.backlog, Rc::clone(bytes_sent));
+        let Replied { mut reply, address, proxy_credentials } = self.link.send(request).await?;
         let status = reply.status();
+        if let Some(credentials) = &proxy_credentials {
+            mask.add_basic(credentials, status.as_u16() >= 400);
+        }
         let record = Record {
             kind: Kind::Response,
             address,
@@ -279,7 +165,7 @@ impl Session {
                 Failure::Unreachable("the server switched protocols unasked".into())
             })?;
             spawn_local(tunnel(
-                Rc::clone(&self.connection),
+                Rc::clone(&self.link.connection),
                 record.clone(),
                 client,
                 hyper::upgrade::on(&mut reply),
@@ -289,44 +175,64 @@ impl Session {
         if !mask.is_empty() {
             reply.extensions_mut().remove::<hyper::ext::ReasonPhrase>();
         }
-        Ok(reply.map(|body| Either::Left(Reply::new(context, record, body, mask))))
+        let pace = (self.link.version == Version::One).then(|| self.client.clone());
+        let bytes_sent = Rc::clone(bytes_sent);
+        Ok(reply
+            .map(|body| Either::Left(Reply::new(context, record, body, mask, bytes_sent, pace))))
     }
 
-    async fn answer(self: Rc<Self>, request: Request<Incoming>) -> Result<Answer, Infallible> {
-        let Connection { context, id, route, .. } = &*self.connection;
+    /// An error closes an HTTP/1 connection with no reply, and resets an HTTP/2 stream.
+    async fn answer(
+        self: Rc<Self>,
+        request: Request<Incoming>,
+    ) -> Result<Answer, Box<dyn Error + Send + Sync>> {
+        let Connection { context, id, route, .. } = &*self.link.connection;
         let known = route.addresses.first().copied().filter(|_| route.addresses.len() == 1);
         let mut record = Record::along(*id, route, known)
             .of_request(request.method().as_str(), request.uri().path());
-        Ok(self.forward(request, &mut record).await.unwrap_or_else(|failure| {
-            let (status, text) = failure.as_reply(&route.destination);
-            if let Failure::Unreachable(_) = failure {
-                context.journal.log(&Record {
-                    kind: Kind::Response,
-                    status: Some(status.as_u16()),
-                    ..record.clone()
-                });
+        let (sent, is_idempotent) = (Rc::default(), request.method().is_idempotent());
+        let outcome = self.forward(request, &mut record, &sent).await;
+        let unanswered = |status, error| {
+            let (error, bytes_sent) = (Some(error), Some(sent.get()));
+            let kind = Kind::Response;
+            context.journal.log(&Record { kind, status, error, bytes_sent, ..record.clone() });
+        };
+        let failure = match outcome {
+            Ok(answer) => return Ok(answer),
+            Err(NoReply::Failed(failure)) => failure,
+            Err(NoReply::Broken(error)) => {
+                unanswered(None, error.to_string());
+                return Err(break_off(error, is_idempotent));
             }
-            failure.report(context, record, &route.destination);
-            let mut answer = Response::new(Either::Right(Full::from(text)));
-            *answer.status_mut() = status;
-            answer
-                .headers_mut()
-                .insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
-            if self.version == Version::One {
-                answer.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            }
-            answer
-        }))
+        };
+        let (status, text) = failure.as_reply(&route.destination);
+        if let Failure::Unreachable(reason) = &failure {
+            unanswered(Some(status.as_u16()), reason.clone());
+        }
+        failure.report(context, record, &route.destination);
+        let mut answer = Response::new(Either::Right(Full::from(text)));
+        *answer.status_mut() = status;
+        answer.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/plain"));
+        if self.link.version == Version::One {
+            answer.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        Ok(answer)
     }
 }
 
-impl From<hyper::Error> for Failure {
-    fn from(error: hyper::Error) -> Self {
-        Self::Unreachable(error.to_string())
-    }
+/// Gives an HTTP/2 stream a reason for its reset that has the client retry, where that is safe.
+fn break_off(error: hyper::Error, is_idempotent: bool) -> Box<dyn Error + Send + Sync> {
+    let may_retry = match error.source().and_then(|source| source.downcast_ref::<h2::Error>()) {
+        // The server's own reason goes on.
+        Some(cause) if cause.is_reset() => false,
+        // It is retiring the connection, and has not looked at this stream.
+        Some(cause) if cause.is_go_away() && cause.reason() == Some(h2::Reason::NO_ERROR) => true,
+        _ => is_idempotent && !error.is_user(),
+    };
+    if may_retry { h2::Error::from(h2::Reason::REFUSED_STREAM).into() } else { error.into() }
 }
 
-fn max_header_list() -> u32 {
+pub(super) fn max_header_list() -> u32 {
     MAX_HEAD.try_into().unwrap_or(u32::MAX)
 }
 
@@ -365,29 +271,6 @@ fn keep_upgrade(request: &mut Request<Incoming>) -> bool {
     headers.contains_key(header::UPGRADE)
 }
 
-/// Gives an HTTP/1 request the form of target that a server, or a proxy, expects.
-fn address_request(
-    request: &mut Request<Incoming>,
-    proxy: Option<&Forwarding>,
-) -> Result<(), Refusal> {
-    const MALFORMED: Refusal = Refusal::Malformed("the request's target is malformed");
-    let Some(path) = request.uri().path_and_query().filter(|_| request.method() != Method::CONNECT)
-    else {
-        // A proxy would open that tunnel itself, to a port that nobody has checked.
-        return proxy.map_or(Ok(()), |_| Err(MALFORMED));
-    };
-    let target = Uri::builder().path_and_query(path.clone());
-    let target = match proxy {
-        Some(proxy) => target.scheme("http").authority(proxy.authority.trim_end_matches(":80")),
-        None => target,
-    };
-    *request.uri_mut() = target.build().map_err(|_| MALFORMED)?;
-    if let Some(credentials) = proxy.and_then(|proxy| proxy.credentials.clone()) {
-        request.headers_mut().insert(header::PROXY_AUTHORIZATION, credentials);
-    }
-    Ok(())
-}
-
 async fn tunnel(connection: Rc<Connection>, record: Record, client: OnUpgrade, server: OnUpgrade) {
     if let Ok((client, server)) = tokio::try_join!(client, server) {
         // Either end hears of an error by the close.
@@ -398,11 +281,18 @@ async fn tunnel(connection: Rc<Connection>, record: Record, client: OnUpgrade, s
 }
 
 /// Serves the client until it leaves. With `keeps_alive` off, for one request.
-pub(super) async fn serve(session: Session, client: impl Stream, keeps_alive: bool) {
-    let client = frugal(client, &session.connection.context.slots);
-    let session = Rc::new(session);
-    let service = service_fn(|request| Box::pin(Rc::clone(&session).answer(request)));
-    let served = if session.version == Version::One {
+pub(super) async fn serve(link: Link, client: impl Stream, watch: Watch, keeps_alive: bool) {
+    let client = frugal(client, &link.connection.context.slots);
+    let session = Rc::new(Session { link, client: watch, ambiguity: Ambiguity::default() });
+    tokio::select! {
+        () = converse(&session, client, keeps_alive) => {}
+        () = session.client.until_idle(IDLE_LIMIT, AFTER_END_OF_FILE) => {}
+    }
+}
+
+async fn converse(session: &Rc<Session>, client: impl Stream, keeps_alive: bool) {
+    let service = service_fn(|request| Box::pin(Rc::clone(session).answer(request)));
+    let served = if session.link.version == Version::One {
         let (reader, writer) = tokio::io::split(client);
         let mut builder = server::http1::Builder::new();
         builder.timer(TokioTimer::new()).header_read_timeout(HEAD_TIME_LIMIT);
@@ -417,12 +307,15 @@ pub(super) async fn serve(session: Session, client: impl Stream, keeps_alive: bo
     } else {
         let mut builder = server::http2::Builder::new(OnThisThread);
         builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(max_header_list());
+        builder.initial_stream_window_size(STREAM_WINDOW);
+        builder.initial_connection_window_size(CONNECTION_WINDOW);
         builder.max_send_buf_size(MAX_HEAD).auto_date_header(false);
         Box::pin(builder.serve_connection(TokioIo::new(client), service)).await
     };
     // hyper has answered these itself.
     if served.is_err_and(|error| error.is_parse()) {
         session
+            .link
             .connection
             .report(&Refusal::Malformed("a request is malformed or too large").into());
     }

@@ -6,7 +6,7 @@ use super::{address::Range, refusal::Refusal, request_path::Request};
 use crate::plan::{
     Network, NetworkLevel,
     peer::{Name, Peer},
-    rule::{Hosts, Rule},
+    rule::{Hosts, Rule, WEB_PORTS},
 };
 
 /// What the log names as the rule, where the level needs none.
@@ -35,11 +35,18 @@ pub(super) struct Route {
     /// The only ones that may be dialled. None if only a company proxy can resolve the name.
     pub addresses: Vec<IpAddr>,
     pub rule: String,
+    /// What the resolver's search list made of the name, if that is how it resolved.
+    pub full_name: Option<Name>,
 }
 
 impl Route {
     pub(super) fn leads_to(&self, hosts: &Hosts) -> bool {
-        self.destination.host.name().is_some_and(|name| hosts.has_name(name))
+        self.destination
+            .host
+            .name()
+            .into_iter()
+            .chain(&self.full_name)
+            .any(|name| hosts.has_name(name))
             || self.addresses.iter().any(|&address| hosts.has_address(address))
     }
 }
@@ -90,14 +97,53 @@ impl Judge<'_> {
         };
         let rule = match opening(host) {
             Some(rule) => rule.to_string(),
-            None if self.0.level == NetworkLevel::Proxy => BY_LEVEL.to_owned(),
+            None if self.0.level == NetworkLevel::Proxy => {
+                self.check_port(host, *port)?;
+                BY_LEVEL.to_owned()
+            }
             None => {
                 addresses.retain(|&address| opening(&Peer::Address(address)).is_some());
                 let rule = addresses.first().and_then(|&address| opening(&Peer::Address(address)));
                 rule.ok_or(Refusal::Unlisted)?.to_string()
             }
         };
-        Ok(Route { destination: destination.clone(), addresses, rule })
+        Ok(Route { destination: destination.clone(), addresses, rule, full_name: None })
+    }
+
+    /// At `proxy`, a host that is narrowed to some requests has no ports but those in its rules.
+    fn check_port(self, host: &Peer, port: u16) -> Result<(), Refusal> {
+        let rules = || self.0.allow.iter().filter(|rule| names(rule, host));
+        let is_wide = |port| rules().any(|rule| !rule.is_about_requests() && rule.opens_port(port));
+        let narrows = |rule: &Rule| {
+            rule.is_about_requests()
+                && !match rule.ports.clone() {
+                    Some(mut ports) => ports.all(is_wide),
+                    None => WEB_PORTS.into_iter().all(is_wide),
+                }
+        };
+        if self.0.level == NetworkLevel::Proxy
+            && !rules().any(|rule| rule.opens_port(port))
+            && rules().any(narrows)
+        {
+            return Err(Refusal::OtherPort);
+        }
+        Ok(())
+    }
+
+    /// Whether an allowed destination may also go by the name `other`.
+    pub(super) fn alias(self, destination: &Destination, other: &Peer) -> Result<(), Refusal> {
+        let Destination { host, port } = destination;
+        self.check_not_denied(other, *port)?;
+        let is_listed = self.0.allow.iter().any(|rule| rule.opens_port(*port) && names(rule, host));
+        if is_listed { Ok(()) } else { self.check_port(other, *port) }
+    }
+
+    /// Whether the addresses of a name could make a rule deny something on this port.
+    pub(super) fn denies_addresses(self, port: u16) -> bool {
+        self.0
+            .deny
+            .iter()
+            .any(|rule| matches!(rule.hosts, Hosts::Block(_)) && rule.covers_port(port))
     }
 
     /// Whether `address` may be dialled for an allowed destination.
@@ -142,7 +188,7 @@ impl Judge<'_> {
                 Err(Refusal::OtherName(claimed.to_string()))
             }
             // The operator allowed the address, and so whatever is served there.
-            _ => self.check_not_denied(claimed, destination.port),
+            _ => self.alias(destination, claimed),
         }
     }
 
@@ -269,6 +315,18 @@ mod tests {
     }
 
     #[test]
+    fn a_narrowed_host_has_only_its_listed_ports() {
+        let allow = ["GET https://a.test", "a.test:22", "GET b.test", "b.test"];
+        let proxy = network(NetworkLevel::Proxy, &allow, &[]);
+        for allowed in ["a.test:443", "a.test:22", "b.test:8080", "c.test:80"] {
+            assert_eq!(refusal(&proxy, allowed, PUBLIC), None, "{allowed}");
+        }
+        assert_eq!(refusal(&proxy, "a.test:80", PUBLIC), Some("network.allow"));
+        let claim = |name: &str| Judge(&proxy).claim(&to("203.0.113.9:80"), &name.parse().unwrap());
+        assert_eq!((claim("a.test"), claim("c.test")), (Err(Refusal::OtherPort), Ok(())));
+    }
+
+    #[test]
     fn nothing_suggests_a_metadata_service() {
         let metadata = to("169.254.169.254:80");
         assert!(Refusal::Unlisted.fix(&metadata).is_empty());
@@ -280,7 +338,7 @@ mod tests {
 
     #[test]
     fn a_claimed_name_narrows_and_never_widens() {
-        let post = Request { methods: vec!["POST".into()], path: "/" };
+        let post = Request { method: "POST", methods: vec!["POST".into()], path: "/" };
         let claimed = Peer::Name("a.test".parse().unwrap());
         for (level, allow) in [
             (NetworkLevel::Proxy, &["GET a.test"][..]),

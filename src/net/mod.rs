@@ -9,13 +9,16 @@ mod connection;
 mod context;
 mod dial;
 mod explicit;
+mod flush;
 mod framing;
 mod frugal;
 mod handle;
 mod http;
+mod idle;
 pub(crate) mod inside;
 mod journal;
 mod judge;
+mod link;
 pub(crate) mod netlink;
 mod nftables;
 mod ports;
@@ -29,6 +32,7 @@ mod secrets;
 pub(crate) mod sniff;
 pub(crate) mod stub;
 mod tls;
+mod upload;
 
 use std::net::Ipv4Addr;
 

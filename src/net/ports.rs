@@ -10,6 +10,7 @@ use tokio::net::{TcpSocket, TcpStream};
 use super::{
     context::Context,
     dial::{self, Failure},
+    flush::Outbound,
     journal::{Kind, Record},
     judge::Destination,
     relay::{Meter, reset},
@@ -26,14 +27,15 @@ fn record(context: &Context, port: u16, rule: &str) -> Record {
 }
 
 /// `inner` is the end that is inside the sandbox.
-async fn join(context: &Context, record: Record, mut inner: TcpStream, mut outer: TcpStream) {
+async fn join(context: &'static Context, record: Record, mut inner: TcpStream, outer: TcpStream) {
+    let mut outer = Outbound::new(outer, &context.backlog);
     if Meter::new(context, record).relay(&mut inner, &mut outer).await.is_err() {
         reset(inner);
         reset(outer);
     }
 }
 
-pub(super) async fn to_host(context: &Context, client: TcpStream, port: u16) {
+pub(super) async fn to_host(context: &'static Context, client: TcpStream, port: u16) {
     let record = record(context, port, "network.host_ports");
     let announce =
         |address| context.journal.log(&Record { address: Some(address), ..record.clone() });
@@ -43,7 +45,7 @@ pub(super) async fn to_host(context: &Context, client: TcpStream, port: u16) {
         })?;
         Ok::<_, Failure>(dial::connect(&LOOPBACKS, port, announce).await?)
     };
-    match dialled.await {
+    match context.backlog.holding_up(&client, &[], dialled).await {
         Ok((server, address)) => {
             join(context, Record { address: Some(address), ..record }, client, server).await
         }
@@ -58,7 +60,12 @@ pub(super) async fn to_host(context: &Context, client: TcpStream, port: u16) {
     }
 }
 
-pub(super) async fn to_sandbox(context: &Context, sockets: &Channel, client: TcpStream, port: u16) {
+pub(super) async fn to_sandbox(
+    context: &'static Context,
+    sockets: &Channel,
+    client: TcpStream,
+    port: u16,
+) {
     let record = record(context, port, "network.publish");
     context.journal.log(&Record { kind: Kind::Publish, ..record.clone() });
     for address in LOOPBACKS {

@@ -19,7 +19,7 @@ use tokio::{
     runtime,
     sync::watch,
     task::{LocalSet, spawn_local},
-    time::{sleep, timeout},
+    time::sleep,
 };
 
 use super::{
@@ -29,6 +29,7 @@ use super::{
     context::{Context, Slot, Slots},
     dial::CompanyProxy,
     explicit,
+    flush::{self, Backlog},
     journal::{Findings, Journal, Record},
     judge::{Destination, Judge},
     ports,
@@ -47,13 +48,11 @@ use crate::{
     sys::{self, channel::Channel},
 };
 
-/// How long what the command sent last may take to leave, once the sandbox is gone.
-const TIME_TO_FLUSH: Duration = Duration::from_millis(250);
-
 #[derive(Serialize, Deserialize)]
 pub(super) enum ToGateway {
     /// Comes with one descriptor for each entry.
     Doors(Vec<Door>),
+    /// The sandbox is gone. What it sent may go on leaving until the channel ends.
     Finish,
 }
 
@@ -118,6 +117,7 @@ fn serve(
         secrets,
         tls,
         slots: Slots::within(raise_descriptor_limit()),
+        backlog: Backlog::default(),
         is_closing: watch::Sender::new(false),
     }));
     let runtime =
@@ -152,10 +152,14 @@ async fn obey(
     channel: &'static Channel,
 ) -> io::Result<()> {
     let orders = channel.watch()?;
-    loop {
+    let next_order = async || {
         while !channel.is_readable() {
             orders.readable().await?.clear_ready();
         }
+        io::Result::Ok(())
+    };
+    loop {
+        next_order().await?;
         let Some((ToGateway::Doors(doors), sockets)) = channel.receive_with()? else { break };
         for (door, socket) in doors.into_iter().zip(sockets) {
             open(context, door, socket, &mut published)?;
@@ -165,7 +169,7 @@ async fn obey(
     // Twice: for the listeners to take what is waiting, and for those connections to be judged.
     tokio::task::yield_now().await;
     tokio::task::yield_now().await;
-    let _ = timeout(TIME_TO_FLUSH, context.slots.all_closed()).await;
+    flush::finish(context, next_order()).await;
     Ok(())
 }
 

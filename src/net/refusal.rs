@@ -2,14 +2,21 @@
 
 use std::{fmt, net::IpAddr};
 
-use super::{address::Range, judge::Destination};
-use crate::plan::{peer::Peer, rule::WEB_PORTS};
+use super::{
+    address::Range, judge::Destination, request_path::is_surely_beneath, stub::is_stand_in,
+};
+use crate::plan::{
+    peer::Peer,
+    rule::{Rule, WEB_PORTS},
+};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Refusal {
     /// By this rule.
     Denied(String),
     Unlisted,
+    /// The host is narrowed to some requests, on other ports.
+    OtherPort,
     /// The level lets no connection out.
     Level,
     NotPublic(IpAddr, Range),
@@ -23,6 +30,8 @@ pub(super) enum Refusal {
     /// The gateway has to read requests here, and there are none.
     NotHttp,
     Malformed(&'static str),
+    /// A company proxy would send the request back, with its credentials.
+    Trace,
     TooManyConnections,
     TooManyQueries,
 }
@@ -32,11 +41,14 @@ impl Refusal {
     pub(super) fn rule(&self) -> &'static str {
         match self {
             Self::Denied(_) => "network.deny",
-            Self::Unlisted | Self::Request { .. } | Self::NotHttp => "network.allow",
+            Self::Unlisted | Self::OtherPort | Self::Request { .. } | Self::NotHttp => {
+                "network.allow"
+            }
             Self::Level => "network.level",
             Self::NotPublic(..) => "private address",
             Self::OtherName(_) => "name mismatch",
             Self::Malformed(_) => "malformed stream",
+            Self::Trace => "company proxy",
             Self::TooManyConnections => "connection limit",
             Self::TooManyQueries => "query limit",
         }
@@ -57,19 +69,23 @@ impl Refusal {
         let range = destination.host.address().and_then(Range::of);
         let host = match destination.host {
             _ if range.is_some_and(Range::may_hold_credentials) => return Vec::new(),
+            // One that was handed out would have become its name, so nothing is there.
+            Peer::Address(address) if is_stand_in(address) => return Vec::new(),
             Peer::Name(_) if WEB_PORTS.contains(&destination.port) => destination.host.to_string(),
             _ => destination.to_string(),
         };
         let allow = |rule| vec!["--allow".to_owned(), rule];
         match self {
             Self::Unlisted | Self::NotHttp => allow(host),
+            // Without its port, the rule would undo the narrowing.
+            Self::OtherPort => allow(destination.to_string()),
             Self::Level => [vec!["--network".into(), "allowlist".into()], allow(host)].concat(),
             Self::NotPublic(address, range) if !range.may_hold_credentials() => {
                 allow(format!("{}:{}", Peer::Address(*address), destination.port))
             }
             Self::Request { methods, path: Some(path) } => {
                 let rule = format!("{methods} {host}{}", path.trim_end_matches('/'));
-                if rule.parse::<crate::plan::rule::Rule>().is_ok() {
+                if rule.parse().is_ok_and(|rule: Rule| is_surely_beneath(path, &rule.path)) {
                     allow(rule)
                 } else {
                     Vec::new()
@@ -85,6 +101,8 @@ impl fmt::Display for Refusal {
         match self {
             Self::Denied(rule) => write!(f, "the rule `{rule}` denies it"),
             Self::Unlisted | Self::Request { .. } => f.write_str("no rule allows it"),
+            Self::OtherPort => f.write_str("the rules that narrow the host do not list this port"),
+            Self::Trace => f.write_str("TRACE would show the credentials of the company proxy"),
             Self::Level => f.write_str("the network level `dns` lets no connection out"),
             Self::NotPublic(address, range) => write!(f, "{address} is {} address", range.kind),
             Self::OtherName(_) => f.write_str("the connection was made to another host"),

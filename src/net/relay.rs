@@ -4,6 +4,7 @@ use std::{
     cell::{Cell, RefCell},
     future::poll_fn,
     io,
+    os::fd::AsFd,
     pin::Pin,
     task::{Poll, ready},
     time::Duration,
@@ -11,7 +12,6 @@ use std::{
 
 use tokio::{
     io::{AsyncRead, AsyncWrite, AsyncWriteExt, ReadBuf},
-    net::TcpStream,
     time::sleep,
 };
 
@@ -20,9 +20,9 @@ use super::{
     journal::{Kind, Record},
 };
 
-const IDLE_LIMIT: Duration = Duration::from_secs(3600);
+pub(super) const IDLE_LIMIT: Duration = Duration::from_secs(3600);
 
-const LARGEST_READ: usize = 256 << 10;
+pub(super) const LARGEST_READ: usize = 256 << 10;
 const SMALLEST_READ: usize = 4 << 10;
 
 /// What all connections together may hold for receivers that lag. The more there are, the less
@@ -74,6 +74,7 @@ impl<'a> Meter<'a> {
         let (mut from_server, mut to_server) = tokio::io::split(server);
         let (all_sent, has_sent_all) = tokio::sync::oneshot::channel();
         let up = async {
+            let _debt = self.context.backlog.owe();
             prelude(&mut from_client, &mut to_server).await?;
             self.pump(&mut from_client, &mut to_server, &self.sent).await?;
             let _ = all_sent.send(());
@@ -148,7 +149,7 @@ impl Drop for Meter<'_> {
 }
 
 /// Closes with a reset, so that the other end does not take the stream for complete.
-pub(super) fn reset(stream: TcpStream) {
+pub(super) fn reset(stream: impl AsFd) {
     // Without it the stream still closes.
     let _ = rustix::net::sockopt::set_socket_linger(&stream, Some(Duration::ZERO));
 }

@@ -1,19 +1,25 @@
 //! The body of a server's reply on its way in: counted, masked, and logged when it ends.
 
 use std::{
+    cell::Cell,
     pin::Pin,
+    rc::Rc,
     task::{self, Poll, ready},
 };
 
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 
-use super::{context::Context, journal::Record, secrets::Mask};
+use super::{context::Context, idle::Watch, journal::Record, secrets::Mask};
 
 pub(super) struct Reply {
     context: &'static Context,
     record: Record,
     body: Incoming,
     bytes: u64,
+    /// Of the request's body, which may still be going out.
+    bytes_sent: Rc<Cell<u64>>,
+    /// The client, if its connection carries nothing else.
+    pace: Option<Watch>,
     mask: Mask,
     /// What comes after the bytes that the mask was holding.
     last: Option<Option<Frame<Bytes>>>,
@@ -25,8 +31,10 @@ impl Reply {
         record: Record,
         body: Incoming,
         mask: Mask,
+        bytes_sent: Rc<Cell<u64>>,
+        pace: Option<Watch>,
     ) -> Self {
-        Self { context, record, body, bytes: 0, mask, last: None }
+        Self { context, record, body, bytes: 0, bytes_sent, pace, mask, last: None }
     }
 }
 
@@ -38,6 +46,10 @@ impl Body for Reply {
         mut self: Pin<&mut Self>,
         task: &mut task::Context,
     ) -> Poll<Option<hyper::Result<Frame<Bytes>>>> {
+        // hyper would queue many more pieces for a client that lags.
+        if let Some(client) = &self.pace {
+            ready!(client.poll_writable(task));
+        }
         loop {
             if let Some(last) = &mut self.last {
                 return Poll::Ready(last.take().map(Ok));
@@ -79,6 +91,7 @@ impl Body for Reply {
 impl Drop for Reply {
     fn drop(&mut self) {
         self.record.bytes = Some(self.bytes);
+        self.record.bytes_sent = Some(self.bytes_sent.get());
         self.context.journal.log(&self.record);
     }
 }

@@ -20,7 +20,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::DNS_PORT;
+use super::{DNS_PORT, dial::Failure, refusal::Refusal};
 use crate::plan::peer::{Name, parse_address};
 
 /// How long each datagram to one resolver is waited for.
@@ -30,6 +30,8 @@ const ATTEMPTS: [Duration; 3] =
 /// Some resolvers drop queries for IPv6 addresses.
 const PATIENCE_FOR_IPV6: Duration = Duration::from_millis(200);
 
+/// So that many connections to a name with no time to live do not use up the rate of queries.
+const SHORTEST_CACHED: u32 = 1;
 const LONGEST_CACHED: u32 = 30;
 const FAILURE_CACHED: Duration = Duration::from_secs(5);
 const MAX_CACHED: usize = 1000;
@@ -39,7 +41,23 @@ const MAX_RESOLVERS: usize = 3;
 const MAX_ADDRESSES_PER_FAMILY: usize = 4;
 
 /// A name's addresses or why there are none, and until when that holds.
-type Lookup = (Result<Vec<IpAddr>, String>, Instant);
+type Lookup = (Result<Found, Failure>, Instant);
+
+#[derive(Clone)]
+pub(super) struct Found {
+    /// The one asked for, or that with a domain of the search list.
+    pub name: Name,
+    pub addresses: Vec<IpAddr>,
+}
+
+/// Decides whether a name may be sent upstream.
+pub(super) type Admit<'a> = &'a dyn Fn(&Name) -> Result<(), Refusal>;
+
+/// Why it is unknown whether a name has addresses.
+enum Unanswered {
+    Code(ResponseCode),
+    Silence(io::Error),
+}
 
 pub(super) struct Resolver {
     servers: Vec<SocketAddr>,
@@ -75,7 +93,7 @@ impl Resolver {
         self.hosts.lines().filter_map(entry).collect()
     }
 
-    pub(super) async fn addresses(&self, name: &Name) -> Result<Vec<IpAddr>, String> {
+    pub(super) async fn addresses(&self, name: &Name, admit: Admit<'_>) -> Result<Found, Failure> {
         let lookup = {
             let mut lookups = self.lookups.borrow_mut();
             let is_stale = |lookup: &Rc<OnceCell<Lookup>>| {
@@ -88,40 +106,59 @@ impl Resolver {
             }
             Rc::clone(lookups.entry(name.clone()).or_default())
         };
-        lookup.get_or_init(|| self.look_up(name)).await.0.clone()
+        lookup.get_or_init(|| Box::pin(self.look_up(name, admit))).await.0.clone()
     }
 
-    async fn look_up(&self, name: &Name) -> Lookup {
+    async fn look_up(&self, name: &Name, admit: Admit<'_>) -> Lookup {
+        let found = |name, addresses, seconds: u32| {
+            (Ok(Found { name, addresses }), Instant::now() + Duration::from_secs(seconds.into()))
+        };
+        let failed = |reason| (Err(Failure::Unreachable(reason)), Instant::now() + FAILURE_CACHED);
         let listed = self.in_hosts_file(name);
         if !listed.is_empty() {
-            return (Ok(listed), Instant::now() + Duration::from_secs(LONGEST_CACHED.into()));
+            return found(name.clone(), listed, LONGEST_CACHED);
         }
         let completed =
             self.search.iter().filter_map(|domain| format!("{name}.{domain}").parse().ok());
         let mut candidates: Vec<Name> = completed.collect();
-        candidates
-            .insert(if name.as_str().contains('.') { 0 } else { candidates.len() }, name.clone());
-        for candidate in &candidates {
-            match self.both_families(candidate).await {
-                Err(error) => {
-                    let reason = format!("no resolver answers: {}", crate::error::describe(&error));
-                    return (Err(reason), Instant::now() + FAILURE_CACHED);
+        let has_dot = name.as_str().contains('.');
+        candidates.insert(if has_dot { 0 } else { candidates.len() }, name.clone());
+        let mut reason = "the name does not resolve".to_owned();
+        for candidate in candidates {
+            match admit(&candidate) {
+                Ok(()) => {}
+                // Such a name is most likely whole already, and a company proxy may resolve it.
+                Err(Refusal::Denied(_)) if has_dot => continue,
+                Err(refusal) => return (Err(refusal.into()), Instant::now()),
+            }
+            match self.both_families(&candidate).await {
+                // As in glibc, a resolver that fails on one domain does not end the search.
+                Err(Unanswered::Code(code)) => reason = format!("the resolver fails: {code}"),
+                Err(Unanswered::Silence(error)) => {
+                    return failed(format!(
+                        "no resolver answers: {}",
+                        crate::error::describe(&error)
+                    ));
                 }
-                Ok(found) if found.is_empty() => {}
-                Ok(found) => {
-                    let ttl = found.iter().map(|&(_, ttl)| ttl).fold(LONGEST_CACHED, u32::min);
-                    let addresses = found.into_iter().map(|(address, _)| address).collect();
-                    return (Ok(addresses), Instant::now() + Duration::from_secs(ttl.into()));
+                Ok(answers) if answers.is_empty() => {}
+                Ok(answers) => {
+                    let ttl = answers.iter().map(|&(_, ttl)| ttl).fold(LONGEST_CACHED, u32::min);
+                    let addresses = answers.into_iter().map(|(address, _)| address).collect();
+                    return found(candidate, addresses, ttl.max(SHORTEST_CACHED));
                 }
             }
         }
-        (Err("the name does not resolve".to_owned()), Instant::now())
+        failed(reason)
     }
 
     /// Addresses with their times to live, IPv4 first.
-    async fn both_families(&self, name: &Name) -> io::Result<Vec<(IpAddr, u32)>> {
-        let of_type = async |kind| -> io::Result<Vec<_>> {
-            let answers = self.ask(name, kind).await?.answers.into_iter();
+    async fn both_families(&self, name: &Name) -> Result<Vec<(IpAddr, u32)>, Unanswered> {
+        let of_type = async |kind| -> Result<Vec<_>, Unanswered> {
+            let reply = self.ask(name, kind).await.map_err(Unanswered::Silence)?;
+            let answers = match reply.metadata.response_code {
+                ResponseCode::NoError | ResponseCode::NXDomain => reply.answers.into_iter(),
+                code => return Err(Unanswered::Code(code)),
+            };
             let addresses = answers
                 .filter_map(|record| Some((record.data.ip_addr()?.to_canonical(), record.ttl)));
             Ok(addresses.take(MAX_ADDRESSES_PER_FAMILY).collect())

@@ -150,6 +150,19 @@ impl Mask {
         }
     }
 
+    /// Adds the `Proxy-Authorization` that went out with a request. The bare password may be a
+    /// common word, so it is masked only where a proxy would show it, in an error.
+    pub(super) fn add_basic(&mut self, header: &HeaderValue, is_error: bool) {
+        let token = header.to_str().unwrap_or_default().rsplit(' ').next().unwrap_or_default();
+        let pair = BASE64_STANDARD.decode(token).unwrap_or_default();
+        let password = pair.splitn(2, |&byte| byte == b':').nth(1).filter(|_| is_error);
+        let forms = [token.trim_end_matches('=').as_bytes(), &pair, password.unwrap_or_default()];
+        for form in forms.into_iter().filter(|form| !form.is_empty()) {
+            self.add(form);
+            self.add(percent_encode(form, RESERVED).to_string().as_bytes());
+        }
+    }
+
     pub(super) fn is_empty(&self) -> bool {
         self.values.is_empty()
     }

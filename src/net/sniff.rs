@@ -9,7 +9,7 @@ use tokio::{
 };
 
 use super::{connection::MAX_HEAD, refusal::Refusal};
-use crate::plan::peer::Name;
+use crate::plan::{peer::Name, rule::WEB_PORTS};
 
 /// How long the start of a request or hello may stand still before it is taken for something else.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub(crate) enum Protocol {
 }
 
 /// Takes for HTTP whatever a lenient server might, so that nothing slips past as "other".
-pub(crate) fn classify(bytes: &[u8]) -> Protocol {
+pub(crate) fn classify(bytes: &[u8], port: u16) -> Protocol {
     match bytes {
         // Servers put up with an alert or a change of ciphers ahead of the hello.
         [0x14..=0x16, 3, 1..=4, ..] | [0x16, 3, _, _, _, 1, ..] => return Protocol::Tls,
@@ -48,13 +48,24 @@ pub(crate) fn classify(bytes: &[u8]) -> Protocol {
         .all(|byte| byte.is_ascii_alphanumeric() || b"!#$%&'*+-.^_`|~".contains(byte))
     {
         false => Protocol::Other,
-        true if has_version => Protocol::Http,
+        true if has_version || has_target(method, &line[method.len()..], port) => Protocol::Http,
         true if line.len() < text.len() => Protocol::Other,
         // A request line this long is refused as HTTP.
         true if bytes.len() >= MAX_HEAD && method.len() < line.len() => Protocol::Http,
         true if bytes.len() >= MAX_HEAD => Protocol::Other,
         true => Protocol::Undecided,
     }
+}
+
+/// Whether a line is a request even with no version, as in HTTP/0.9. A bare path counts only on
+/// the web's ports, since `GET /key` is also a command of some databases.
+fn has_target(method: &[u8], rest: &[u8], port: u16) -> bool {
+    let target = rest.trim_ascii_start();
+    let is_in_scheme = |byte: &&u8| byte.is_ascii_alphanumeric() || b"+-.".contains(byte);
+    let (scheme, rest) = target.split_at(target.iter().take_while(is_in_scheme).count());
+    let is_web = [&b"http"[..], b"https"].iter().any(|web| scheme.eq_ignore_ascii_case(web));
+    target.starts_with(b"/") && WEB_PORTS.contains(&port)
+        || rest.starts_with(b"://") && (is_web || method.eq_ignore_ascii_case(b"GET"))
 }
 
 /// Whether the rest is worth waiting for. Anything else that is undecided is relayed and watched.
@@ -78,13 +89,14 @@ pub(super) async fn hear(
 pub(super) async fn identify(
     client: &mut (impl AsyncRead + Unpin),
     heard: &mut Vec<u8>,
+    port: u16,
 ) -> io::Result<Protocol> {
-    while classify(heard) == Protocol::Undecided && is_promising(heard) {
+    while classify(heard, port) == Protocol::Undecided && is_promising(heard) {
         if !timeout(PATIENCE, hear(client, heard)).await.unwrap_or(Ok(false))? {
             break;
         }
     }
-    Ok(classify(heard))
+    Ok(classify(heard, port))
 }
 
 /// What a ClientHello asks for.
@@ -153,8 +165,11 @@ mod tests {
             "\r\n get\t/a b  http/1.0",
             "PROPFIND /x HTTP/",
             "PRI * HTTP/2.0\r\n",
+            "GET http://b.test/x\r\n",
+            "GET ftp://b.test/x",
+            "POST HTTPS://b.test/x\n",
         ] {
-            assert_eq!(classify(text.as_bytes()), Protocol::Http, "{text:?}");
+            assert_eq!(classify(text.as_bytes(), 7), Protocol::Http, "{text:?}");
         }
     }
 
@@ -168,8 +183,10 @@ mod tests {
             b"\x16\x03\0\0\x07\0\0\0",
         ];
         for bytes in openings {
-            assert_eq!(classify(bytes), Protocol::Other, "{bytes:?}");
+            assert_eq!(classify(bytes, 80), Protocol::Other, "{bytes:?}");
         }
+        assert_eq!(classify(b"GET /key\r\n", 6379), Protocol::Other);
+        assert_eq!(classify(b"GET /key\r\n", 80), Protocol::Http);
     }
 
     #[test]
@@ -179,7 +196,9 @@ mod tests {
             b"\x16\x03\x01\x02\x00\x01",
             b"\x16\x03\x00\x02\x00\x01",
         ] {
-            assert!((0..whole.len()).all(|length| classify(&whole[..length]) != Protocol::Other));
+            assert!(
+                (0..whole.len()).all(|length| classify(&whole[..length], 7) != Protocol::Other)
+            );
         }
     }
 }

@@ -43,6 +43,10 @@ const QUERY_BURST: u32 = 500;
 /// Without EDNS, which we do not offer.
 const MAX_DATAGRAM: usize = 512;
 
+pub(super) fn is_stand_in(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(address) if address.octets()[..2] == OWN_ADDRESS.octets()[..2])
+}
+
 pub(super) struct Stub {
     stand_ins: RefCell<HashMap<Name, Ipv4Addr>>,
     /// The name for which each address was given out.
@@ -87,7 +91,8 @@ impl Stub {
         }
     }
 
-    fn admits_query(&self) -> bool {
+    /// Counts a query that is to go upstream, whether the command asks it or a connection needs it.
+    pub(super) fn admits_query(&self) -> bool {
         let now = Instant::now();
         let paid_until = self.paid_until.get().max(now) + QUERY_INTERVAL;
         let is_admitted = paid_until <= now + QUERY_INTERVAL * QUERY_BURST;
@@ -126,7 +131,7 @@ impl Question {
         Some(Self { name: name.filter(|_| query.query_class == DNSClass::IN), query, reply })
     }
 
-    fn fail(mut self, code: ResponseCode) -> Message {
+    pub(crate) fn fail(mut self, code: ResponseCode) -> Message {
         self.reply.metadata.response_code = code;
         self.reply
     }

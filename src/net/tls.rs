@@ -22,12 +22,13 @@ use rustls::{
 };
 use tokio::{
     io::{AsyncRead, AsyncWrite, ReadBuf},
-    net::TcpStream,
     time::timeout,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector, client, server};
 
-use super::{connection::HEAD_TIME_LIMIT, dial::Failure, judge::Destination, relay::Stream};
+use super::{
+    connection::HEAD_TIME_LIMIT, dial::Failure, flush::Outbound, judge::Destination, relay::Stream,
+};
 use crate::{error::describe, plan::peer::Peer};
 
 /// A record with the fatal alert `access_denied`.
@@ -151,7 +152,7 @@ impl Tls {
     /// Verifies that the server is `host`.
     pub(super) async fn connect(
         &self,
-        server: TcpStream,
+        server: Outbound,
         host: &Peer,
         protocols: Vec<Vec<u8>>,
     ) -> Result<Upstream, Failure> {
@@ -177,7 +178,7 @@ impl Tls {
 ///
 /// Many servers close without TLS's own end. Like curl and browsers, this takes that for the end,
 /// and leaves it to HTTP's framing to notice a reply that was cut short.
-pub(super) struct Upstream(Box<client::TlsStream<TcpStream>>);
+pub(super) struct Upstream(Box<client::TlsStream<Outbound>>);
 
 impl Upstream {
     pub(super) fn protocol(&self) -> Option<Vec<u8>> {

@@ -309,9 +309,12 @@ impl Supervisor<'_> {
         if summary.out_of_memory {
             ending.cause.get_or_insert(Cause::OutOfMemory);
         }
+        streams.close_input();
+        if let (Some(gateway), None) = (&gateway, &ending.cause) {
+            await_flush(gateway, &mut streams, &signals, caller, last_moment)?;
+        }
         let (network, add_network) = gateway.map(Gateway::conclude).unzip();
         ending.cause = ending.cause.or(network.and_then(Result::err).map(Cause::Failed));
-        streams.close_input();
         if let Some(cause) = drain(
             &mut streams,
             &signals,
@@ -340,6 +343,32 @@ fn own_interests<'a>(
         .into_iter()
         .chain(caller.map(|caller| (Source::Caller, caller.as_fd(), PollFlags::IN)))
         .chain(streams.interests().map(|(stream, fd, flags)| (Source::Stream(stream), fd, flags)))
+}
+
+/// Waits while the gateway delivers what the command sent last, unless somebody wants the run over.
+fn await_flush(
+    gateway: &Gateway,
+    streams: &mut Streams,
+    signals: &Signals,
+    caller: Option<&Channel>,
+    last_moment: Instant,
+) -> Result<()> {
+    let until = last_moment.min(Instant::now() + Gateway::TIME_TO_FLUSH);
+    while Instant::now() < until {
+        let done = [(Source::Gateway, gateway.alarm(), PollFlags::IN)];
+        for (source, _) in wait(own_interests(signals, caller, streams).chain(done), Some(until))? {
+            match source {
+                Source::Stream(stream) => streams.handle(stream),
+                Source::Signals => {
+                    if let Some(Received::Forward(..)) = signals.next().step("read a signal")? {
+                        return Ok(());
+                    }
+                }
+                Source::Caller | Source::Gateway | Source::Sandbox(_) => return Ok(()),
+            }
+        }
+    }
+    Ok(())
 }
 
 /// Passes on the output that the sandbox has left. Returns why not, if some had to be dropped.

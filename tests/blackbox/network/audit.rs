@@ -61,6 +61,7 @@ fn requests_are_logged_by_default_at_proxy(net: &Internet) {
     let directory = net.world.in_home(".local/state/agentbox/audit/");
     assert!(path.starts_with(&directory), "{path}");
     assert_eq!(net.world.metadata(&directory).mode() & 0o077, 0);
+    assert_eq!(net.world.metadata(&path).mode() & 0o777, 0o600);
 
     let log = Log { net, path };
     let connect = log.has(json!({
@@ -88,12 +89,14 @@ fn connections_queries_and_refusals_are_logged(net: &Internet) {
     let received = run().talk("one.test:22", &["until:SSH", "send:ping\n", "end"]);
     run().gets(&[("http://two.test", 403), ("PUT https://one.test/a", 403)]);
     log.of(net.at("dns")).client(&["ask", "udp", "TXT", "one.test"]).works();
+    log.of(net.at("proxy")).curl(&["-dsix=66", "https://one.test/form"]).works();
 
     let connect = log.has(json!({"kind": "connect", "port": 22, "rule": "one.test:22"}));
     let id = &connect["id"];
     log.has(json!({"kind": "close", "id": id, "bytes": received.len(), "bytes_sent": 5}));
     log.has(json!({"kind": "connect", "host": "two.test", "address": null, "decision": "deny"}));
     log.has(json!({"kind": "request", "method": "PUT", "path": "/a", "decision": "deny"}));
+    log.has(json!({"kind": "response", "path": "/form", "bytes_sent": 6}));
     log.has(json!({"kind": "dns", "host": "one.test", "type": "TXT", "decision": "allow"}));
 }
 

@@ -13,6 +13,8 @@ pub fn tests() -> Vec<Test> {
         online!(rules_hold_before_it_is_asked),
         online!(its_credentials_stay_outside),
         online!(its_refusal_is_a_warning),
+        online!(its_credentials_do_not_come_back),
+        online!(denied_address_waits_for_a_slow_resolver),
     ]
 }
 
@@ -92,4 +94,26 @@ fn its_refusal_is_a_warning(net: &Internet) {
     report.warned_of("407");
     assert!(!report.to_string().contains("wrong-5e1f"), "{report}");
     net.seen().no("request");
+}
+
+fn its_credentials_do_not_come_back(net: &Internet) {
+    let page = ["-i", "http://one.test/proxy-error"];
+    let direct = net.unconfined().curl(&["--proxy", PROXY]).command(&page).succeeds();
+    let masked = proxied(net.at("proxy")).curl(&page).succeeds();
+    assert!(masked.starts_with("HTTP/1.1 503"), "{masked}");
+    for form in ["YWRhOnBAc3MtNWUxZg", "ss-5e1f"] {
+        assert!(direct.contains(form) && !masked.contains(form), "{direct}\n{masked}");
+    }
+    net.seen();
+
+    proxied(net.at("proxy")).gets(&[("TRACE http://one.test", 403)]);
+    net.seen().no("proxied");
+    net.at("proxy").gets(&[("TRACE http://one.test", 200)]);
+}
+
+fn denied_address_waits_for_a_slow_resolver(net: &Internet) {
+    let run = |block| proxied(net.at("proxy")).options(&["--deny", block]);
+    run("192.0.2.20").gets(&[("http://slower.test", 403)]);
+    net.seen().no("proxied");
+    run("192.0.2.10").gets(&[("http://slower.test", 200)]);
 }

@@ -2,7 +2,10 @@
 
 use std::fs;
 
+use serde_json::{Value, json};
+
 use super::Internet;
+use super::audit::Log;
 use super::internet::{FROM_ONE, FROM_TWO};
 use crate::harness::Test;
 
@@ -15,6 +18,10 @@ pub fn tests() -> Vec<Test> {
         online!(names_in_one_run_are_bounded),
         online!(chosen_resolver_replaces_the_hosts),
         online!(resolv_conf_may_be_a_link_or_dangle),
+        online!(lookups_for_connections_are_limited_too),
+        online!(name_that_does_not_resolve_is_logged_and_remembered),
+        online!(search_list_gets_past_no_rule),
+        online!(stand_in_that_was_never_given_out_has_no_fix),
     ]
 }
 
@@ -108,4 +115,45 @@ fn resolv_conf_may_be_a_link_or_dangle(net: &Internet) {
     run(&filled_run).gets(&[("http://one.test", 200)]);
     run(empty_run).gets(&[("http://one.test", 502)]).warned_of("one.test");
     run(empty_run).options(&["--dns", "192.0.2.53"]).gets(&[("http://one.test", 200)]);
+}
+
+fn lookups_for_connections_are_limited_too(net: &Internet) {
+    let report = net.at("proxy").client(&["crawl", "5000"]).report();
+    let statuses: Value = serde_json::from_str(report.stdout()).unwrap();
+    assert!(statuses["502"].as_u64() >= Some(500) && statuses["403"].is_u64(), "{statuses}");
+    assert_eq!(report.denials()[0]["rule"], "query limit");
+
+    let to_one_name = net.allowing(&["one.test:7"]).client(&["flood", "one.test:7", "1000"]);
+    assert_eq!(to_one_name.works(), "1000\n");
+}
+
+fn name_that_does_not_resolve_is_logged_and_remembered(net: &Internet) {
+    let log = Log::new(net);
+    let report = log.of(net.at("proxy")).gets(&[("http://unknown.test", 502); 3]);
+    report.warned_of("does not resolve");
+    assert_eq!(net.seen().all("query").iter().filter(|query| query["type"] == "A").count(), 1);
+    let id = &log.has(json!({"kind": "dns", "host": "unknown.test", "type": "A,AAAA"}))["id"];
+    log.has(
+        json!({"kind": "connect", "id": id, "address": null, "error": "the name does not resolve"}),
+    );
+
+    net.at("proxy").gets(&[("http://failing.test", 502)]).warned_of("the resolver fails");
+}
+
+fn search_list_gets_past_no_rule(net: &Internet) {
+    net.world.write(&net.host.etc("resolv.conf"), "nameserver 192.0.2.53\nsearch one.test\n");
+    let denying = |rule| net.at("proxy").options(&["--deny", rule]);
+    denying("api.one.test").gets(&[("http://api", 403)]);
+    net.seen().nothing();
+    denying("api.one.test:80").gets(&[("http://api", 403), ("http://api:8080", 200)]);
+    denying("PUT api.one.test").gets(&[("PUT http://api", 403), ("http://api", 200)]);
+    denying("*.one.test").gets(&[("http://deep.api", 502), ("http://two.test", 200)]);
+    net.allowing(&["api"]).gets(&[("http://api", 200)]);
+}
+
+fn stand_in_that_was_never_given_out_has_no_fix(net: &Internet) {
+    let refusal = |url| net.allowing(&["one.test"]).curl(&[url]).succeeds();
+    let stray = refusal("http://240.240.9.9");
+    assert!(stray.contains("refused") && !stray.contains("--allow"), "{stray}");
+    assert!(refusal("http://192.0.2.20").contains("--allow"));
 }

@@ -14,6 +14,7 @@ mod bounds;
 mod clients;
 mod company_proxy;
 mod dns;
+mod endings;
 mod fallback;
 mod internet;
 mod levels;
@@ -37,6 +38,7 @@ pub fn tests() -> Vec<Test> {
         bounds::tests(),
         company_proxy::tests(),
         dns::tests(),
+        endings::tests(),
         fallback::tests(),
         levels::tests(),
         ports::tests(),

@@ -14,6 +14,9 @@ pub fn tests() -> Vec<Test> {
         online!(fix_allows_the_refused_request),
         online!(other_protocols_are_refused_on_a_narrowed_host),
         online!(websocket_needs_its_own_method),
+        online!(offer_to_upgrade_hides_no_method),
+        online!(slashes_get_past_no_rule_however_they_are_read),
+        online!(narrowed_host_has_no_other_ports_at_proxy),
     ]
 }
 
@@ -106,4 +109,43 @@ fn websocket_needs_its_own_method(net: &Internet) {
     assert_eq!(open("GET one.test"), "403\n");
     net.seen().no("request");
     assert_eq!(open("UPGRADE one.test"), "PING\n");
+}
+
+fn offer_to_upgrade_hides_no_method(net: &Internet) {
+    let status = |rule| {
+        let run = net.allowing(&["one.test"]).options(&["--deny", rule]);
+        run.curl(&["-o/dev/null", "-w%{http_code}", "-HUpgrade: x", "http://one.test"]).succeeds()
+    };
+    assert_eq!(status("GET one.test"), "403");
+    net.seen().no("request");
+    assert_eq!(status("PUT one.test"), "200");
+}
+
+fn slashes_get_past_no_rule_however_they_are_read(net: &Internet) {
+    let denying = net.allowing(&["one.test"]).options(&["--deny", "one.test/p/*/vars"]);
+    denying.gets(&[("http://one.test/p/g%2Fx/vars", 403), ("http://one.test/p/g%2Fx/jobs", 200)]);
+    net.allowing(&["one.test/api/*/items", "one.test/public", "one.test/@scope"]).gets(&[
+        ("http://one.test/api/x%2Fitems/delete", 403),
+        ("http://one.test//public/admin", 403),
+        ("http://one.test/@scope%2fname", 200),
+    ]);
+    assert_eq!(
+        net.seen().list("request"),
+        ["GET one.test/p/g%2Fx/jobs", "GET one.test/@scope%2fname"]
+    );
+}
+
+fn narrowed_host_has_no_other_ports_at_proxy(net: &Internet) {
+    let run = || net.at("proxy").options(&["--allow", "GET https://one.test"]);
+    let report = run().gets(&[
+        ("POST http://one.test", 403),
+        ("POST http://one.test:8080", 403),
+        ("POST http://two.test:8080", 200),
+    ]);
+    assert_eq!(net.seen().list("connection"), ["192.0.2.20:8080"]);
+    run().fixed_by(report.denial("network", "one.test:80")).gets(&[
+        ("POST http://one.test", 200),
+        ("POST https://one.test", 403),
+        ("POST http://one.test:8080", 403),
+    ]);
 }

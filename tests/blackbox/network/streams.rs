@@ -16,6 +16,8 @@ pub fn tests() -> Vec<Test> {
         online!(odd_hosts_are_refused),
         online!(ambiguous_framing_hides_no_request),
         online!(redirect_is_left_to_the_client),
+        online!(request_without_a_version_is_not_relayed),
+        online!(body_may_look_like_ambiguous_framing),
     ]
 }
 
@@ -152,4 +154,26 @@ fn redirect_is_left_to_the_client(net: &Internet) {
     let report = follow().report().ended("exited", 22);
     assert_eq!(net.seen().list("connection"), ["192.0.2.10:80"]);
     follow().fixed_by(report.denial("network", "two.test:80")).works();
+}
+
+fn request_without_a_version_is_not_relayed(net: &Internet) {
+    let send = |target, line: &str| {
+        net.allowing(&["one.test:*"]).talk(target, &[&format!("send:{line}\r\n"), "end"])
+    };
+    for (target, line) in [("one.test:7", "GET http://two.test/x"), ("one.test:80", "GET /x")] {
+        let reply = send(target, line);
+        assert!(reply.starts_with("HTTP/1.1 400"), "{line}: {reply}");
+        net.seen().no("connection");
+    }
+    assert_eq!(send("one.test:7", "GET /key"), "GET /key\r\n");
+}
+
+fn body_may_look_like_ambiguous_framing(net: &Internet) {
+    let body = "Content-Length: 1\r\nTransfer-Encoding: chunked\r\n";
+    let head = "POST / HTTP/1.1\r\nHost: one.test\r\nTransfer-Encoding: chunked";
+    let post = |more| format!("{head}{more}\r\n\r\n{:x}\r\n{body}\r\n0\r\n\r\n", body.len());
+    let requests = format!("send:{}{}{}", post(""), post(""), post("\r\nContent-Length: 1"));
+    let replies = net.allowing(&["one.test"]).talk("one.test:80", &[&requests]);
+    assert!(replies.matches(FROM_ONE).count() == 2 && replies.contains("1.1 400"), "{replies}");
+    assert_eq!(net.seen().all("request").len(), 2);
 }

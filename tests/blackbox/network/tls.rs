@@ -1,6 +1,9 @@
 //! When the gateway terminates TLS, whom it trusts, and what still works through it.
 
+use serde_json::json;
+
 use super::Internet;
+use super::audit::Log;
 use super::internet::FROM_ONE;
 use crate::harness::Caller::{Root, User};
 use crate::harness::{Run, Test};
@@ -15,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         online!(either_side_may_speak_either_version_of_http),
         online!(websockets_work),
         online!(replies_are_streamed),
+        online!(without_alpn_the_first_to_speak_decides),
+        online!(http2_windows_are_small),
     ]
 }
 
@@ -127,4 +132,22 @@ fn replies_are_streamed(net: &Internet) {
         let run = net.at("proxy").env("TOKEN", "a-made-up-token").options(options);
         assert_eq!(run.sh(script).works(), "first\nsecond\n".repeat(3));
     }
+}
+
+fn without_alpn_the_first_to_speak_decides(net: &Internet) {
+    let log = Log::new(net);
+    let talk = |target, steps: &[&str]| log.of(net.at("proxy")).talk(target, steps);
+    let request = "send:GET /late HTTP/1.1\r\nHost: one.test\r\nConnection: close\r\n\r\n";
+    assert!(talk("tls:one.test:8443", &["pause:800", request]).contains(FROM_ONE));
+    log.has(json!({"kind": "request", "port": 8443, "path": "/late"}));
+
+    assert!(talk("tls:one.test:993", &[]).starts_with("greeting\n"));
+    talk("tls:one.test:443", &["send:\x01ping\n"]);
+    log.has(json!({"kind": "close", "port": 443, "bytes_sent": 6}));
+}
+
+fn http2_windows_are_small(net: &Internet) {
+    assert_eq!(net.at("proxy").client(&["window", "https://one.test"]).succeeds(), "262144\n");
+    net.at("proxy").curl(&["https://one.test"]).works();
+    assert_eq!(net.seen().only("request")["window"], 262_144);
 }
