@@ -6,6 +6,7 @@ pub(crate) mod cgroup;
 pub(crate) mod command;
 mod copy_up;
 pub(crate) mod entry;
+mod ground;
 pub(crate) mod hooks;
 pub(crate) mod id_maps;
 pub(crate) mod identity;

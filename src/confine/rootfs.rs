@@ -19,6 +19,7 @@ use rustix::{
 };
 
 use super::{
+    ground::Ground,
     landlock::{Grant, Rules},
     mount::{self, INERT, NO_EXEC, NO_SUID, READ_ONLY},
 };
@@ -78,40 +79,6 @@ pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules)
     }
     umask(callers_umask);
     builder.pivot()
-}
-
-/// The file system that becomes the root. It is attached over the old one, into which absolute paths
-/// go on leading until the pivot.
-struct Ground {
-    root: OwnedFd,
-    /// The tmpfs that takes the changes to an image.
-    layer: Option<OwnedFd>,
-}
-
-impl Ground {
-    fn empty() -> io::Result<Self> {
-        let root = mount::create("tmpfs", &[("mode", "755")], INERT)?;
-        mount::attach(&root, open_exact("/".as_ref())?)?;
-        fs::mkdirat(&root, "proc", Mode::from(0o755))?;
-        Ok(Self { root, layer: None })
-    }
-
-    fn image(image: &Bind, tree: Option<OwnedFd>, layer: Tmpfs) -> Result<Self> {
-        let tree = tree.map_or_else(|| mount::clone_source(image), Ok)?;
-        let make = || -> io::Result<_> {
-            mount::restrict(tree.as_fd(), Access::ReadOnly, None)?;
-            let layer =
-                mount::create("tmpfs", &[("size", &layer.size.bytes().to_string())], INERT)?;
-            mount::attach(&layer, open_exact("/".as_ref())?)?;
-            let root = mount::private_view(&tree, &layer)?;
-            // The overlay keeps its layers. Left between the two roots, this mount is what the
-            // pivot would detach, in place of the host's.
-            unmount(".", UnmountFlags::DETACH)?;
-            mount::attach(&root, open_exact("/".as_ref())?)?;
-            Ok(Self { root, layer: Some(layer) })
-        };
-        make().step("mount the image").map_err(|error| error.with_remedy("it takes overlayfs, and a store on a local file system; set XDG_DATA_HOME to move the store"))
-    }
 }
 
 struct Builder<'a> {

@@ -113,7 +113,7 @@ mod tests {
             fs::create_dir_all(path).unwrap();
         }
         symlink(&spared, tree.join("a/b/link")).unwrap();
-        fs::set_permissions(tree.join("a/b"), fs::Permissions::from_mode(0)).unwrap();
+        fs::set_permissions(tree.join("a/b"), fs::Permissions::from_mode(0o0)).unwrap();
         remove_tree(&tree).unwrap();
         assert!(!tree.exists() && spared.join("canary").exists());
     }
