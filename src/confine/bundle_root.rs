@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{self, FileType, Mode, OFlags, ResolveFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags},
     io::Errno,
     mount::{
         MountFlags, MountPropagationFlags as Propagation, UnmountFlags, mount_bind_recursive,
@@ -30,6 +30,7 @@ use super::{
 };
 use crate::{
     error::{Result, Step},
+    host,
     plan::setup::{Attachment, Entry, MountAttributes, MountOptions, Root},
     sys::{
         fs::{Depth, MountChange, change_mount, open_exact, restrict_mount},
@@ -113,7 +114,7 @@ pub(crate) struct Prepared<'a> {
 }
 
 /// Gives the root directory a mount of its own, from which nothing propagates to the host.
-fn isolate(plan: &Root, sources: &mut Sources) -> io::Result<OwnedFd> {
+fn isolate(plan: &Root, sources: &mut Sources, is_mounted: bool) -> io::Result<OwnedFd> {
     const REC: Propagation = Propagation::REC;
     let propagation = plan.propagation.map(Propagation::from_bits_retain);
     match (plan.entry, propagation) {
@@ -128,19 +129,23 @@ fn isolate(plan: &Root, sources: &mut Sources) -> io::Result<OwnedFd> {
         (_, Some(flags)) if flags == Propagation::PRIVATE | REC => mount_change("/", flags)?,
         _ => mount_change("/", Propagation::DOWNSTREAM | REC)?,
     }
-    mount_bind_recursive(&plan.path, &plan.path)?;
+    if !is_mounted {
+        mount_bind_recursive(&plan.path, &plan.path)?;
+    }
     mount_change(&plan.path, Propagation::DOWNSTREAM | REC)?;
     Ok(open_exact(&plan.path)?)
 }
 
-/// The container's root, before set-up takes ids that might not reach it.
+/// The container's root, before set-up takes ids that might not reach it. It `is_mounted` already
+/// if the runtime has made its mount, so as to know which to remove.
 pub(crate) fn open<'a>(
     plan: &'a Root,
     sources: &mut Sources,
     cgroups: &'a Tree,
+    is_mounted: bool,
 ) -> Result<Prepared<'a>> {
-    let root =
-        isolate(plan, sources).step(format_args!("mount the root {}", plan.path.display()))?;
+    let root = isolate(plan, sources, is_mounted)
+        .step(format_args!("mount the root {}", plan.path.display()))?;
     Ok(Prepared { plan, root, cgroups, to_seal: Vec::new() })
 }
 
@@ -149,15 +154,27 @@ impl Prepared<'_> {
         InRoot(self.root.as_fd())
     }
 
-    /// Where a mount goes. What may be mounted in `/proc` was decided by name, so no link may lead there.
+    /// Where a mount goes. What may be covered was decided by name, so no link of the image's may
+    /// lead into a procfs, or to the root.
     fn destination(&self, target: &Path, kind: FileType) -> io::Result<OwnedFd> {
         let place = self.inside().open_or_create(target, kind)?;
-        if !target.starts_with("/proc")
-            && fs::fstatfs(&place)?.f_type == fs::PROC_SUPER_MAGIC
-            && let Ok(proc) = self.inside().open("/proc".as_ref())
-            && fs::fstat(proc)?.st_dev == fs::fstat(&place)?.st_dev
-        {
+        let is_procfs = |fd: &OwnedFd| fs::fstatfs(fd).map(|fs| fs.f_type == fs::PROC_SUPER_MAGIC);
+        let exactly = |path| self.inside().open_with(path, OFlags::PATH, ResolveFlags::NO_SYMLINKS);
+        // The links beneath a true `/proc`, such as `net`, are the kernel's.
+        let trusted = if target.starts_with("/proc") { Path::new("/proc") } else { target };
+        if is_procfs(&place)? && exactly(trusted).and_then(|fd| is_procfs(&fd)) != Ok(true) {
             return Err(io::Error::other("a link leads from there into /proc"));
+        }
+        self.unless_root(place, target)
+    }
+
+    fn unless_root(&self, place: OwnedFd, target: &Path) -> io::Result<OwnedFd> {
+        let identity = |fd: &OwnedFd| {
+            fs::statx(fd, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO)
+                .map(|stat| (stat.stx_mnt_id, stat.stx_ino))
+        };
+        if target.parent().is_some() && identity(&place)? == identity(&self.root)? {
+            return Err(io::Error::other("a link leads from there to the root"));
         }
         Ok(place)
     }
@@ -177,9 +194,11 @@ impl Prepared<'_> {
 
     fn add(&mut self, mount: &Attachment, source: Option<OwnedFd>) -> io::Result<()> {
         let Attachment { target, options, .. } = mount;
+        let mut bound = None;
         match mount.filesystem.as_deref() {
             None => {
-                self.bind(source.map_or_else(|| clone_source(mount), Ok)?, target, options.own)?
+                let tree = source.map_or_else(|| clone_source(mount), Ok)?;
+                self.bind(bound.insert(tree), target, options.own)?
             }
             Some("cgroup") => self.cgroups(mount)?,
             Some("tmpfs") => self.tmpfs(mount)?,
@@ -195,7 +214,7 @@ impl Prepared<'_> {
                     .map_err(|_| io::Error::other("the destination is not a real directory"))?;
                 match new_mount(kind, &mount.source, &place, options) {
                     // A user namespace can have its own only with a network namespace of its own.
-                    Err(Errno::PERM) if kind == "sysfs" => {
+                    Err(Errno::PERM) if kind == "sysfs" && !host::is_real_root() => {
                         let tree = mount::clone_tree(open_exact("/sys".as_ref())?)?;
                         restrict_mount(
                             tree.as_fd(),
@@ -218,22 +237,24 @@ impl Prepared<'_> {
         if target.parent().is_none() {
             self.root = open_exact(&self.plan.path)?;
         }
-        if options.recursive != MountAttributes::default() {
-            change_mount(
-                self.inside().open(target)?.as_fd(),
-                options.recursive.into(),
-                Depth::Recursive,
-            )?;
+        let is_recursive = options.recursive != MountAttributes::default();
+        if !is_recursive && options.propagation.is_empty() {
+            return Ok(());
         }
-        for &flags in &options.propagation {
-            propagate(&self.inside().open(target)?, flags)?;
+        // Links in what has just been mounted can give the path another meaning.
+        let mounted = match bound {
+            Some(tree) => tree,
+            None => self.unless_root(self.inside().open(target)?, target)?,
+        };
+        if is_recursive {
+            change_mount(mounted.as_fd(), options.recursive.into(), Depth::Recursive)?;
         }
-        Ok(())
+        options.propagation.iter().try_for_each(|&flags| propagate(&mounted, flags))
     }
 
-    fn bind(&self, tree: OwnedFd, target: &Path, attributes: MountAttributes) -> io::Result<()> {
+    fn bind(&self, tree: &OwnedFd, target: &Path, attributes: MountAttributes) -> io::Result<()> {
         let kind =
-            if mount::is_directory(&tree)? { FileType::Directory } else { FileType::RegularFile };
+            if mount::is_directory(tree)? { FileType::Directory } else { FileType::RegularFile };
         if attributes != MountAttributes::default() {
             change_mount(tree.as_fd(), attributes.into(), Depth::Top)?;
         }
@@ -266,7 +287,7 @@ impl Prepared<'_> {
             // Only ever tighter than the host's mount, whose flags may be locked.
             let attributes =
                 MountAttributes { set: options.own.set & !libc::MOUNT_ATTR__ATIME, clear: 0 };
-            self.bind(mount::clone_tree(open_exact(dir)?)?, target, attributes)
+            self.bind(&mount::clone_tree(open_exact(dir)?)?, target, attributes)
         };
         if super::cgroup::tree::is_unified() {
             let place = self.destination(target, FileType::Directory)?;
@@ -325,7 +346,7 @@ impl Prepared<'_> {
             let cover = if mount::is_directory(&place)? {
                 mount::create("tmpfs", &[("mode", "555")], mount::INERT | READ_ONLY)?
             } else {
-                mount::clone_tree(mount::open_device(
+                mount::clone_device(mount::open_device(
                     "/dev/null".as_ref(),
                     FileType::CharacterDevice,
                     fs::makedev(1, 3),

@@ -137,7 +137,7 @@ impl Program {
         Err(Error::setup(format!("exec: \"{}\": {problem}", self.name.display())))
     }
 
-    pub(crate) fn set_limits(&self) -> rustix::io::Result<()> {
+    fn set_limits(&self) -> rustix::io::Result<()> {
         self.rlimits.iter().try_for_each(|&Rlimit { resource, soft, hard }| {
             setrlimit(
                 resource.kernel_name(),

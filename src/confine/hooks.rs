@@ -3,13 +3,17 @@
 use std::{
     fs::File,
     io::{self, Read, Seek, Write},
-    os::unix::process::CommandExt,
+    os::{
+        fd::{AsFd, BorrowedFd},
+        unix::process::CommandExt,
+    },
     process::Command,
-    time::Duration,
 };
 
 use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
     fs::{MemfdFlags, memfd_create},
+    io::retry_on_intr,
     process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open},
 };
 use serde_json::Value;
@@ -18,15 +22,22 @@ use crate::{
     error::{Error, Result, Step, describe},
     plan::setup::Hook,
     seccomp::container::Loadable,
-    sys::{self, process::exits_within},
+    sys,
 };
 
 /// How much of a failed hook's output goes into the error.
 const MAX_OUTPUT_SHOWN: u64 = 2048;
 
-/// Stops at the first that fails. Each gets `state` on stdin.
-pub(crate) fn run(stage: &str, hooks: &[Hook], state: &str) -> Result<()> {
-    hooks.iter().enumerate().try_for_each(|(index, hook)| run_one(stage, index, hook, state))
+/// Stops at the first that fails. Each gets `state` on stdin, and is killed if the process of the
+/// pidfd `init` ends first.
+pub(crate) fn run(
+    stage: &str,
+    hooks: &[Hook],
+    state: &str,
+    init: Option<BorrowedFd>,
+) -> Result<()> {
+    let mut hooks = hooks.iter().enumerate();
+    hooks.try_for_each(|(index, hook)| named(stage, index, hook, execute(hook, state, &[], init)))
 }
 
 /// As [`run`], for the container's own process: its hooks are told its PID as they see it.
@@ -39,22 +50,16 @@ pub(crate) fn run_inside(
     hooks.iter().enumerate().try_for_each(|(index, hook)| {
         let mut state: Value = serde_json::from_str(state).step("read the container's state")?;
         state["pid"] = std::process::id().into();
-        run_filtered(stage, index, hook, &state.to_string(), filters)
+        named(stage, index, hook, execute(hook, &state.to_string(), filters, None))
     })
 }
 
 pub(crate) fn run_one(stage: &str, index: usize, hook: &Hook, state: &str) -> Result<()> {
-    run_filtered(stage, index, hook, state, &[])
+    named(stage, index, hook, execute(hook, state, &[], None))
 }
 
-fn run_filtered(
-    stage: &str,
-    index: usize,
-    hook: &Hook,
-    state: &str,
-    filters: &[Loadable],
-) -> Result<()> {
-    execute(hook, state, filters).map_err(|error| {
+fn named(stage: &str, index: usize, hook: &Hook, outcome: io::Result<()>) -> Result<()> {
+    outcome.map_err(|error| {
         Error::setup(format!(
             "hooks.{stage}[{index}]: {} failed: {}",
             hook.path.display(),
@@ -63,7 +68,31 @@ fn run_filtered(
     })
 }
 
-fn execute(hook: &Hook, state: &str, filters: &[Loadable]) -> io::Result<()> {
+/// Fails if the hook is still running when its time is up, or when `init` has ended.
+fn await_exit(hook: &Hook, pid: Pid, init: Option<BorrowedFd>) -> io::Result<()> {
+    let own = pidfd_open(pid, PidfdFlags::empty())?;
+    let watched = [own.as_fd()].into_iter().chain(init);
+    let mut watched: Vec<_> =
+        watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+    let patience =
+        hook.timeout.map(|seconds| Timespec { tv_sec: seconds.get().into(), tv_nsec: 0 });
+    match (retry_on_intr(|| poll(&mut watched, patience.as_ref()))?, hook.timeout) {
+        (0, Some(seconds)) => {
+            Err(io::Error::other(format!("it ran past its timeout of {seconds} s")))
+        }
+        _ if watched[0].revents().is_empty() => {
+            Err(io::Error::other("the container's process ended while it ran"))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn execute(
+    hook: &Hook,
+    state: &str,
+    filters: &[Loadable],
+    init: Option<BorrowedFd>,
+) -> io::Result<()> {
     // Files rather than pipes: a hook may leave a daemon behind that holds them, or read nothing.
     let file = |name| memfd_create(name, MemfdFlags::CLOEXEC).map(File::from);
     let (mut input, mut output) = (file("state")?, file("output")?);
@@ -76,6 +105,7 @@ fn execute(hook: &Hook, state: &str, filters: &[Loadable]) -> io::Result<()> {
     if let Some(env) = &hook.env {
         command.env_clear().envs(env.iter().filter_map(|variable| variable.split_once('=')));
     }
+    sys::process::end_with_us(&mut command);
     for filter in filters {
         sys::security::filter_child(&mut command, filter.bytes.clone());
     }
@@ -86,15 +116,9 @@ fn execute(hook: &Hook, state: &str, filters: &[Loadable]) -> io::Result<()> {
         .process_group(0)
         .spawn()?;
     let pid = Pid::from_child(&child);
-    if let Some(seconds) = hook.timeout
-        && !exits_within(
-            &pidfd_open(pid, PidfdFlags::empty())?,
-            Some(Duration::from_secs(seconds.get().into())),
-        )
-    {
+    if let Err(error) = await_exit(hook, pid, init) {
         kill_process_group(pid, Signal::KILL)?;
-        child.wait()?;
-        return Err(io::Error::other(format!("it ran past its timeout of {seconds} s")));
+        return child.wait().and(Err(error));
     }
     let status = child.wait()?;
     if status.success() {

@@ -69,6 +69,13 @@ pub(super) fn open_device(path: &Path, kind: FileType, numbers: u64) -> io::Resu
     Ok(node)
 }
 
+/// A detached copy of a node of the host's. The device can be written, but not its mode or owner.
+pub(super) fn clone_device(node: impl AsFd) -> io::Result<OwnedFd> {
+    let copy = clone_tree(node)?;
+    restrict_mount(copy.as_fd(), READ_ONLY, Depth::Top, None)?;
+    Ok(copy)
+}
+
 /// A detached copy of a bind's source, if that is still the file that the plan checked.
 pub(super) fn clone_source(bind: &Bind) -> Result<OwnedFd> {
     let path = bind.source.display();

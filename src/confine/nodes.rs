@@ -1,11 +1,16 @@
 //! The device nodes and links in an OCI container's `/dev`.
 
-use std::{io, path::Path};
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::Path,
+};
 
 use rustix::{
-    fs::{self, AtFlags, FileType, Mode, OFlags},
+    fs::{self, AtFlags, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
     process::{Gid, Uid},
+    stdio,
 };
 
 use super::mount;
@@ -17,6 +22,42 @@ use crate::{
 };
 
 pub(crate) const CONSOLE: &str = "/dev/console";
+
+/// The id that the kernel shows for one that the user namespace lacks.
+const UNMAPPED: u32 = 65534;
+
+/// Swaps each stream that is the host's `/dev/null` for the container's. Through the descriptor, the
+/// container could otherwise change the mode and owner of the host's node.
+pub(crate) fn replace_null_streams() -> io::Result<()> {
+    let is_null = |fd: BorrowedFd| {
+        fs::fstat(fd).map(|stat| {
+            FileType::from_raw_mode(stat.st_mode) == FileType::CharacterDevice
+                && stat.st_rdev == fs::makedev(1, 3)
+        })
+    };
+    let open = |flags| {
+        let (flags, resolve) = (flags | OFlags::CLOEXEC, ResolveFlags::NO_MAGICLINKS);
+        let null = fs::openat2(fs::CWD, "/dev/null", flags, Mode::empty(), resolve)?;
+        match is_null(null.as_fd())? {
+            true => Ok(null),
+            false => Err(io::Error::other("it is not the device that it should be")),
+        }
+    };
+    let replacers: [fn(OwnedFd) -> rustix::io::Result<()>; 3] =
+        [stdio::dup2_stdin, stdio::dup2_stdout, stdio::dup2_stderr];
+    for (stream, replace) in
+        [stdio::stdin(), stdio::stdout(), stdio::stderr()].iter().zip(replacers)
+    {
+        if is_null(*stream)? {
+            // Merely opening a pipe or another device in its place could block, or have effects.
+            open(OFlags::PATH)?;
+            let null = open(OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOCTTY)?;
+            fs::fcntl_setfl(&null, OFlags::empty())?;
+            replace(null)?;
+        }
+    }
+    Ok(())
+}
 
 pub(super) fn populate(root: InRoot, nodes: &[Node], has_terminal: bool) -> Result<()> {
     // The host's multiplexer would hand out terminals of the host's.
@@ -84,7 +125,12 @@ fn create(root: InRoot, node: &Node) -> io::Result<()> {
             };
             let hosts = mount::open_device(&node.path, kind, numbers)
                 .or_else(|error| by_numbers().or(Err(error)))?;
-            mount::attach(mount::clone_tree(hosts)?, place)
+            // Nobody here can change a node whose owner is not mapped, so `touch` may go on working.
+            let copy = match fs::fstat(&hosts)?.st_uid {
+                UNMAPPED => mount::clone_tree(hosts)?,
+                _ => mount::clone_device(hosts)?,
+            };
+            mount::attach(copy, place)
         }
         _ => Err(io::Error::other("another file is in its place")),
     }

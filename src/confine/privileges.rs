@@ -48,14 +48,13 @@ pub(super) fn assume(process: &Process, loads_filter: bool) -> Result<()> {
     }
     sys::security::narrow_bounding_set(bounding).step("clear the bounding set")?;
     attributes.login.iter().try_for_each(|login| log_in(process.user, login))?;
-    // Without no_new_privs, loading a filter takes this. `execve` works the sets out afresh from
-    // the other three, so the program never has it.
-    let until_exec = if loads_filter && attributes.may_gain_privileges {
+    // Without no_new_privs, loading a filter takes this. The launcher drops it once that is done.
+    let until_filtered = if loads_filter && attributes.may_gain_privileges {
         CapabilitySet::SYS_ADMIN.bits()
     } else {
         0
     };
-    set_usable(effective | until_exec, permitted | until_exec, inheritable)?;
+    set_usable(effective | until_filtered, permitted | until_filtered, inheritable)?;
     clear_ambient_capability_set().step("clear the ambient capabilities")?;
     let mut raised = (0..64)
         .map(|number| 1 << number)

@@ -16,7 +16,6 @@ pub(crate) mod toolchains;
 use std::{
     env, fs,
     io::Read,
-    os::unix::fs::OpenOptionsExt,
     path::{Path, PathBuf},
 };
 
@@ -90,11 +89,10 @@ fn homes(real_home: &Path, own: Option<PathBuf>, cwd: Option<&Path>) -> Vec<Path
 /// Reads a file that a sandbox may have left: not if it is a FIFO or device, or over `limit` bytes.
 pub(crate) fn read_untrusted(path: &Path, limit: u64) -> Option<Vec<u8>> {
     fs::metadata(path).ok().filter(|meta| meta.is_file() && meta.len() <= limit)?;
-    let file = fs::File::options()
-        .read(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY)
-        .open(path)
-        .ok()?;
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    // A link through `/proc` could lead out of the root, by way of a descriptor of ours.
+    let file =
+        fs::File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).ok()?);
     let mut content = Vec::new();
     file.take(limit).read_to_end(&mut content).ok().map(|_| content)
 }

@@ -29,7 +29,8 @@ pub(super) struct Cli {
     #[arg(long)]
     pub debug: bool,
     /// Have systemd make the cgroups; linux.cgroupsPath is then SLICE:PREFIX:NAME
-    #[arg(long)]
+    #[arg(long, value_name = "WHETHER", action = ArgAction::Set, num_args = 0..=1)]
+    #[arg(require_equals = true, default_value = "false", default_missing_value = "true")]
     pub systemd_cgroup: bool,
     /// Do without the cgroups that the caller cannot write
     #[arg(long, value_name = "WHETHER", default_value = "auto")]

@@ -2,10 +2,6 @@
 
 use std::{collections::BTreeMap, fmt, os::fd::OwnedFd, path::Path, time::Duration};
 
-use rustix::{
-    fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx},
-    mount::{UnmountFlags, unmount},
-};
 use serde::Serialize;
 
 use super::{
@@ -82,12 +78,6 @@ impl Runtime {
     }
 }
 
-/// The id of the mount that holds `path`, and whether `path` is its root.
-pub(super) fn mount_at(path: &Path) -> rustix::io::Result<(u64, bool)> {
-    let stat = statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID)?;
-    Ok((stat.stx_mnt_id, stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT)))
-}
-
 impl Container {
     fn at(entry: Option<Entry>) -> Result<Option<Self>> {
         let Some(entry) = entry else { return Ok(None) };
@@ -109,6 +99,11 @@ impl Container {
             _ if has(GATE) => Status::Created,
             _ => Status::Running,
         }
+    }
+
+    /// Unlike the status, this tells of a paused container too.
+    pub(super) fn is_started(&self) -> bool {
+        !self.entry.path.join(GATE).exists()
     }
 
     /// Fails unless the status is one of `allowed`. `verb` completes "cannot … a container".
@@ -155,7 +150,11 @@ impl Container {
         // A frozen process does not die on v1, and killing all of them thaws it.
         let needs_all = to_all || is_kill && (!has_pid_namespace || cgroups.is_frozen());
         if needs_all && !cgroups.is_empty() {
-            return cgroups.signal_all(signal).step("signal the container's processes");
+            cgroups.signal_all(signal).step("signal the container's processes")?;
+            // The first may not have joined its cgroups yet, and SIGKILL can safely come twice.
+            if !is_kill {
+                return Ok(());
+            }
         }
         self.init()
             .map_or(Ok(()), |init| sys::signal::send_to(&init, signal))
@@ -164,10 +163,12 @@ impl Container {
 
     /// Kills the container, and waits until its first process is gone.
     pub(super) fn stop(&self) -> Result<()> {
-        let Some(init) = self.init() else { return Ok(()) };
-        // It may not have joined its cgroups yet.
-        sys::signal::send_to(&init, libc::SIGKILL).step("kill the container's process")?;
-        self.signal(libc::SIGKILL, false)?;
+        let init = self.init();
+        // Without a PID namespace, the others outlive it.
+        if init.is_some() || !self.record.has_pid_namespace {
+            self.signal(libc::SIGKILL, false)?;
+        }
+        let Some(init) = init else { return Ok(()) };
         match exits_within(&init, Some(TIME_TO_DIE)) {
             true => Ok(()),
             false => {
@@ -178,17 +179,19 @@ impl Container {
 
     /// Removes all that the container had. It can be cut short and repeated. Needs the lock.
     pub(super) fn destroy(&self, config: Option<&Config>, log: &Log) -> Result<()> {
-        let Record { cgroups, rdt, rootfs, mount_beneath_root, .. } = &self.record;
+        let Record { cgroups, rdt, rootfs, root_mount, .. } = &self.record;
         self.stop()?;
         cgroups.remove()?;
         rdt.iter()
             .try_for_each(|class| class.remove())
             .step("remove the container's class in resctrl")?;
-        if let Some(beneath) = *mount_beneath_root
-            && mount_at(rootfs).is_ok_and(|(mount, is_root)| is_root && mount != beneath)
+        if let Some(mount) = root_mount
+            && !mount.remove(rootfs)?
         {
-            unmount(rootfs, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW)
-                .step("unmount the container's root")?;
+            log.warn([format!(
+                "{} is not unmounted: the container's mount is gone, covered, or in another namespace",
+                rootfs.display()
+            )]);
         }
         self.entry.remove()?;
         for (index, hook) in

@@ -1,7 +1,7 @@
 //! `create`, `start` and `run`.
 
 use std::{
-    fs,
+    fs, io,
     os::{
         fd::OwnedFd,
         unix::net::{UnixListener, UnixStream},
@@ -14,7 +14,7 @@ use ring::digest::{SHA256, digest};
 use super::{
     Runtime,
     args::{Create, Run},
-    container::{CONFIG, Container, GATE, Status, UNFINISHED_GATE, mount_at},
+    container::{CONFIG, Container, GATE, Status, UNFINISHED_GATE},
     deadline, handover,
     store::Record,
 };
@@ -22,7 +22,7 @@ use crate::{
     confine::{cgroup::tree::Tree, hooks, procfs::Procfs, rdt},
     error::{Error, Result, Step},
     host::processes::Identity,
-    plan::{Namespace, Plan, resources::Allotment, setup::Entry},
+    plan::{Namespace, Plan, resources::Allotment},
     policy::{
         Settings,
         bundle::{
@@ -67,7 +67,9 @@ impl Runtime {
                 watchdog.into_iter().chain([process]).for_each(Child::detach);
                 return Ok(None);
             };
-            foreground.attend(process).map(Some)
+            let status = foreground.attend(process)?;
+            // The keeper of the time limit ends with us, perhaps before it has seen to this.
+            watchdog.map_or(Ok(()), |_| container.stop()).map(|()| Some(status))
         };
         let status = attended();
         let stays = status.as_ref().is_ok_and(|status| status.is_none() || args.keep);
@@ -126,13 +128,11 @@ impl Runtime {
     ) -> Result<Record> {
         let root =
             plan.setup.root.as_ref().ok_or_else(|| Error::input("root: the container has none"))?;
-        let shares_mounts = root.entry == Entry::Chroot
-            && plan.setup.joined.iter().all(|(kind, _)| *kind != Namespace::Mount);
         // Containers under different roots can have one id.
         let store = text::hexadecimal(
             &digest(&SHA256, self.store.0.as_os_str().as_encoded_bytes()).as_ref()[..4],
         );
-        Ok(Record {
+        let record = Record {
             id: id.to_owned(),
             oci_version: config.oci_version.clone(),
             bundle,
@@ -142,11 +142,7 @@ impl Runtime {
             init: None,
             has_pid_namespace: plan.namespaces.contains(&Namespace::Pid),
             keeps_keyring: plan.setup.keeps_keyring,
-            mount_beneath_root: shares_mounts
-                .then(|| mount_at(&root.path))
-                .transpose()
-                .step("inspect the root")?
-                .map(|(mount, _)| mount),
+            root_mount: None,
             cgroups: Tree::locate(
                 &plan.limits,
                 &format!("agentbox-{store}-{}", id.replace('+', "_")),
@@ -156,7 +152,14 @@ impl Runtime {
             rdt: plan.limits.intel_rdt.as_ref().map(|rdt| rdt::Class::of(rdt, id)).transpose()?,
             policy,
             time_limit: plan.setup.narrowing.as_ref().map(|narrowing| narrowing.time_limit),
-        })
+        };
+        if record.time_limit.is_some() && !record.has_pid_namespace && record.cgroups.is_empty() {
+            return Err(Error::input(
+                "the policy's time limit could not reach all of the container's processes",
+            )
+            .with_remedy("give the container a PID namespace of its own, or a cgroup"));
+        }
+        Ok(record)
     }
 
     fn launch(
@@ -168,6 +171,9 @@ impl Runtime {
         procfs: Procfs,
         has_run_hooks: &mut bool,
     ) -> Result<(Child, Option<OwnedFd>)> {
+        if let Some(root) = plan.setup.root.as_ref().filter(|_| plan.shares_mounts()) {
+            self.mount_root(container, root)?;
+        }
         let Container { entry, record } = container;
         entry.write(record)?;
         let gate = UnixListener::bind(entry.short_path(UNFINISHED_GATE))
@@ -213,7 +219,10 @@ impl Runtime {
         if config.process.is_none() {
             return Err(Error::input("process: the container has none to start"));
         }
-        let state = container.state_json(Status::Created)?;
+        let state = match config.hooks.start_container[..] {
+            [] => String::new(),
+            _ => container.state_json(Status::Created)?,
+        };
         let to_agent = handover::to_agent(
             config.linux.seccomp.as_ref(),
             container,
@@ -221,18 +230,27 @@ impl Runtime {
         )?;
         let watchdog = deadline::watch(container, &self.log)?;
         let gate = container.entry.short_path(GATE);
-        let channel =
-            OwnedFd::from(UnixStream::connect(&gate).step("reach the container's process")?).into();
-        fs::remove_file(&gate).step("record that the container is started")?;
+        let pass = || fs::remove_file(&gate).step("record that the container is started");
+        let channel = match UnixStream::connect(&gate) {
+            // An earlier `start` was killed between the next two steps.
+            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
+                return pass().and(Err(Error::input("cannot start a container that is running")));
+            }
+            other => OwnedFd::from(other.step("reach the container's process")?).into(),
+        };
+        // In this order, a `start` that is killed never leaves a process that nobody can start.
+        let released = gated::go(&channel, state).and_then(|()| pass());
         // A hook may call us again, and a hook that hangs must not keep the container from being deleted.
         container.entry.unlock();
-        let started = gated::start(&channel, state, to_agent).and_then(|()| {
-            hooks::run(
-                "poststart",
-                &config.hooks.poststart,
-                &container.state_json(Status::Running)?,
-            )
-        });
+        let started =
+            released.and_then(|()| gated::until_executed(&channel, to_agent)).and_then(|()| {
+                hooks::run(
+                    "poststart",
+                    &config.hooks.poststart,
+                    &container.state_json(Status::Running)?,
+                    None,
+                )
+            });
         started.or_else(|error| container.stop().and(Err(error))).map(|()| watchdog)
     }
 }

@@ -28,8 +28,11 @@ pub(super) fn watch(container: &Container, log: &Log) -> Result<Option<Child>> {
         Forked::Parent(watchdog) => Ok(Some(watchdog)),
         Forked::Child => {
             // A limit that cannot be kept is reached at once.
-            let is_over = detach(&init).is_err() || outlasts(container, &init, limit, log);
-            sys::process::exit((is_over && container.stop().is_err()).into())
+            if detach(&init).is_ok() {
+                wait_out(container, &init, limit, log);
+            }
+            // Also if the first process has ended, which others may have outlived.
+            sys::process::exit(container.stop().is_err().into())
         }
     }
 }
@@ -42,15 +45,16 @@ fn detach(init: &OwnedFd) -> std::io::Result<()> {
     sys::process::close_all_from(0, &[init.as_fd()])
 }
 
-/// Returns whether the container is still there after its grace period.
-fn outlasts(container: &Container, init: &OwnedFd, limit: TimeLimit, log: &Log) -> bool {
+/// Returns when the first process has ended, or its grace period has.
+fn wait_out(container: &Container, init: &OwnedFd, limit: TimeLimit, log: &Log) {
     if exits_within(init, Some(limit.timeout.duration())) {
-        return false;
+        return;
     }
     log.warn([format!(
         "container {} has reached its time limit of {}",
         container.record.id, limit.timeout
     )]);
-    container.signal(libc::SIGTERM, true).is_err()
-        || !exits_within(init, Some(limit.stop_timeout.duration()))
+    if container.signal(libc::SIGTERM, true).is_ok() {
+        exits_within(init, Some(limit.stop_timeout.duration()));
+    }
 }

@@ -5,7 +5,7 @@ use rustix::{
     process::Pid,
 };
 
-use super::{Runtime, args::Exec, container::Status, handover};
+use super::{Runtime, args::Exec, container::Status, deadline, handover};
 use crate::{
     confine::procfs::Procfs,
     error::{Error, Result, Step},
@@ -15,6 +15,7 @@ use crate::{
         config::{self, Config, Process},
     },
     supervise::foreground::Foreground,
+    sys::process::Child,
     tier::gated::{self, Request},
 };
 
@@ -93,13 +94,16 @@ impl Runtime {
             preserved_descriptors: args.handover.preserve_fds,
             ..Flags::default()
         };
-        let plan = bundle::plan_to_join(
+        let mut plan = bundle::plan_to_join(
             &config,
             &with_defaults(process?, &config),
             init.as_raw_pid(),
             record.policy.as_ref(),
             flags,
         )?;
+        // Any other that the first process is in, it has made for itself.
+        let listed = &config.linux.namespaces;
+        plan.setup.joined.retain(|(kind, _)| listed.iter().any(|entry| entry.kind == *kind));
         self.log.warn(warnings.iter().chain(&plan.warnings));
         args.handover.check(plan.process.attributes.terminal.is_some(), args.detach)?;
 
@@ -135,6 +139,10 @@ impl Runtime {
         self.log.warn(ready.warning.take());
         args.handover.give(&mut ready, "setns")?;
 
+        // Nothing keeps the time limit of a container that has not been started.
+        if record.time_limit.is_some() && !container.is_started() {
+            deadline::watch(&container, &self.log)?.into_iter().for_each(Child::detach);
+        }
         let foreground =
             (!args.detach).then(|| Foreground::take(ready.terminal.take())).transpose()?;
         let to_agent = handover::to_agent(

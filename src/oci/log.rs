@@ -53,9 +53,14 @@ impl Log {
         let _ = stderr().write_all(line.as_bytes());
     }
 
+    /// For an error that is on stderr already.
+    pub(super) fn record(&self, error: &Error) {
+        self.append(&self.line("error", &error.to_string()));
+    }
+
     /// containerd's shim matches the words of some errors, and looks for them on stderr.
     pub(super) fn error(&self, error: &Error) {
-        self.append(&self.line("error", &error.to_string()));
+        self.record(error);
         self.print("error", &error.to_string());
     }
 

@@ -9,6 +9,7 @@ mod exec;
 mod handover;
 mod inspect;
 mod log;
+mod root_mount;
 mod seal;
 mod spec;
 mod store;
@@ -16,10 +17,10 @@ mod update;
 
 use std::{env, path::PathBuf, process::ExitCode};
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 
 use self::{
-    args::{Cli, Command, Rootless},
+    args::{Cli, Command, LogFormat, Rootless},
     log::Log,
     store::Store,
 };
@@ -51,6 +52,9 @@ pub fn main() -> ExitCode {
         Err(error) => {
             // Help that cannot be printed has no other place to go.
             let _ = error.print();
+            if error.use_stderr() {
+                log_misuse(&error);
+            }
             return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
         }
     };
@@ -71,6 +75,16 @@ pub fn main() -> ExitCode {
         runtime.log.error(&error);
         failure
     }))
+}
+
+/// Engines show the log's last error, and not stderr. The flags before the mistake still count.
+fn log_misuse(error: &clap::Error) {
+    let Ok(flags) = Cli::command().ignore_errors(true).try_get_matches() else { return };
+    let format = flags.get_one("log_format").copied().unwrap_or(LogFormat::Text);
+    let text = error.to_string();
+    let words: Vec<_> = text.split("\n\n").next().unwrap_or_default().split_whitespace().collect();
+    let message = words.strip_prefix(&["error:"]).unwrap_or(&words).join(" ");
+    Log::new(flags.get_one("log").cloned(), format, false).record(&Error::input(message));
 }
 
 /// Root's does not depend on the environment, since Podman's helpers each have another.

@@ -13,6 +13,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
+use super::root_mount::RootMount;
 use crate::{
     confine::{cgroup::tree::Tree, rdt},
     error::{Error, Result, Step},
@@ -38,8 +39,8 @@ pub(super) struct Record {
     /// Otherwise the other processes outlive the first.
     pub has_pid_namespace: bool,
     pub keeps_keyring: bool,
-    /// For a container in the runtime's mount namespace: the mount that held its root before.
-    pub mount_beneath_root: Option<u64>,
+    /// For a container in the runtime's mount namespace.
+    pub root_mount: Option<RootMount>,
     pub cgroups: Tree,
     pub rdt: Option<rdt::Class>,
     /// The policy that the annotation named, as it stood then.

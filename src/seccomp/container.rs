@@ -12,6 +12,7 @@ use super::{MAX_INSTRUCTIONS, Program, compile, names, native, profile};
 use crate::{
     error::{Error, Result},
     plan::filter::{Filter, Rule, Verdict},
+    sys::past_filter,
     text,
 };
 
@@ -19,7 +20,7 @@ use crate::{
 const COMPILER_VERSION: u32 = 1;
 const MAX_CACHED: usize = 256;
 
-/// What the launcher still calls once a filter is in force.
+/// What the launcher still calls once a filter is in force, besides [`past_filter::CALLS`].
 const LAUNCHERS_CALLS: [libc::c_long; 4] =
     [libc::SYS_execve, libc::SYS_exit_group, libc::SYS_sendmsg, libc::SYS_seccomp];
 
@@ -33,7 +34,9 @@ impl Loadable {
     /// Puts in front of `program` a pass for the launcher's own calls, which carry `token`.
     pub(crate) fn new(program: &Program, flags: libc::c_ulong, token: [u64; 2]) -> Result<Self> {
         let mut whole = Program::from_bytes(&[]);
-        LAUNCHERS_CALLS.iter().for_each(|&call| whole.allow_with_token(native(call), token));
+        for &call in LAUNCHERS_CALLS.iter().chain(&past_filter::CALLS) {
+            whole.allow_with_token(native(call), token);
+        }
         whole.append(program);
         match whole.instructions().len() {
             ..=MAX_INSTRUCTIONS => Ok(Self { bytes: whole.to_bytes(), flags }),

@@ -43,14 +43,10 @@ impl Channel {
     }
 
     pub(crate) fn send_with(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
-        let mut frame = vec![0; size_of::<u64>()];
-        serde_json::to_writer(&mut frame, message)?;
-        let (header, body) = frame.split_at_mut(size_of::<u64>());
-        header.copy_from_slice(&(body.len() as u64).to_ne_bytes());
-        send_descriptors(&self.0, &frame, fds)
+        send_descriptors(&self.0, &frame(message)?, fds)
     }
 
-    /// Sends a short message with one system call, which carries `token` for a filter to see.
+    /// Sends a message with one system call, which carries `token` for a filter to see.
     pub(crate) fn send_past_filter(
         &self,
         message: &impl Serialize,
@@ -60,13 +56,8 @@ impl Channel {
         #[repr(C)]
         struct Rights(libc::cmsghdr, libc::c_int);
 
-        let mut frame = [0; 64];
-        let (header, body) = frame.split_at_mut(size_of::<u64>());
-        let mut body = io::Cursor::new(body);
-        serde_json::to_writer(&mut body, message)?;
-        header.copy_from_slice(&body.position().to_ne_bytes());
-        let iov_len = header.len() + usize::try_from(body.position()).unwrap_or_default();
-        let mut data = libc::iovec { iov_base: frame.as_mut_ptr().cast(), iov_len };
+        let mut frame = frame(message)?;
+        let mut data = libc::iovec { iov_base: frame.as_mut_ptr().cast(), iov_len: frame.len() };
         let mut rights = fd.map(|fd| {
             let cmsg_len = size_of::<libc::cmsghdr>() + size_of::<libc::c_int>();
             Rights(
@@ -98,6 +89,18 @@ impl Channel {
             )
         })
         .map(drop)
+    }
+
+    /// The next message, by calls that carry `token`. The end of the stream is an error.
+    pub(crate) fn receive_past_filter<T: DeserializeOwned>(
+        &self,
+        token: [u64; 2],
+    ) -> io::Result<T> {
+        let mut reader = super::past_filter::Reader(self.0.as_fd(), token);
+        let (mut header, mut body) = ([0; size_of::<u64>()], Vec::new());
+        reader.read_exact(&mut header)?;
+        reader.take(u64::from_ne_bytes(header)).read_to_end(&mut body)?;
+        Ok(serde_json::from_slice(&body)?)
     }
 
     /// Ends the stream for every copy of this end, such as one in another thread's forked child.
@@ -159,6 +162,14 @@ impl Channel {
         (&self.0).take(length).read_to_end(&mut body)?;
         Ok(Some((serde_json::from_slice(&body)?, fds)))
     }
+}
+
+fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut frame = vec![0; size_of::<u64>()];
+    serde_json::to_writer(&mut frame, message)?;
+    let (header, body) = frame.split_at_mut(size_of::<u64>());
+    header.copy_from_slice(&(body.len() as u64).to_ne_bytes());
+    Ok(frame)
 }
 
 /// Sends all of `bytes`, and the descriptors with the first of them.

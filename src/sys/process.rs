@@ -6,9 +6,9 @@ use std::{
     mem::MaybeUninit,
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd},
-        unix::process::ExitStatusExt,
+        unix::process::{CommandExt, ExitStatusExt},
     },
-    process::ExitStatus,
+    process::{Command, ExitStatus},
     ptr,
     time::Duration,
 };
@@ -17,7 +17,8 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::retry_on_intr,
     process::{
-        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, pidfd_open, pidfd_send_signal, waitid,
+        Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, getpid, getppid, pidfd_open,
+        pidfd_send_signal, set_parent_process_death_signal, waitid,
     },
 };
 
@@ -137,6 +138,18 @@ pub(crate) fn vfork(extra_flags: c_int, mut child: &mut dyn FnMut()) -> io::Resu
     let pid =
         check(unsafe { libc::clone(enter, top, flags | extra_flags, (&raw mut child).cast()) })?;
     Pid::from_raw(pid).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// Has the kernel kill the process of `command` when this one ends.
+pub(crate) fn end_with_us(command: &mut Command) {
+    let parent = getpid();
+    let bind = move || {
+        set_parent_process_death_signal(Some(Signal::KILL))?;
+        // It may have ended already.
+        if getppid() == Some(parent) { Ok(()) } else { Err(io::ErrorKind::BrokenPipe.into()) }
+    };
+    // SAFETY: that is two system calls, with no allocation or lock.
+    unsafe { command.pre_exec(bind) };
 }
 
 /// A list of C strings in the form that `execve` takes.

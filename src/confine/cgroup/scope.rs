@@ -145,6 +145,20 @@ impl Scope {
             .step(format_args!("have systemd start {}", self.unit))
     }
 
+    /// Until the scope ends. Each property is one that takes a 64-bit number.
+    pub(super) fn set(&self, properties: &[(&str, u64)]) -> Result<()> {
+        if properties.is_empty() {
+            return Ok(());
+        }
+        let count = properties.len().to_string();
+        let values: Vec<_> = properties.iter().map(|(_, value)| value.to_string()).collect();
+        let mut words = vec!["SetUnitProperties", "sba(sv)", &self.unit, "true", &count];
+        for ((name, _), value) in properties.iter().zip(&values) {
+            words.extend([name, "t", value]);
+        }
+        self.call(&words).step(format_args!("have systemd apply linux.resources to {}", self.unit))
+    }
+
     /// systemd removes an empty scope by itself, if not at once, so it may be gone already.
     pub(super) fn stop(&self) {
         let _ = self.call(&["StopUnit", "ss", &self.unit, "replace"]);

@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     io,
+    mem::ManuallyDrop,
     os::{
         fd::{AsFd, OwnedFd},
         unix::net::UnixListener,
@@ -33,15 +34,17 @@ use crate::{
     },
     error::{Error, Result, Step},
     host::accounts::Accounts,
-    plan::{Ids, Namespace, Plan, resources::Allotment, setup::IdRange},
+    plan::{Capabilities, Ids, Namespace, Plan, Rlimit, resources::Allotment, setup::IdRange},
     seccomp::container::Loadable,
-    sys::{self, channel::Channel},
+    sys::{self, channel::Channel, past_filter},
 };
 
 pub(super) struct Init<'a> {
     pub plan: &'a Plan<Allotment>,
     pub cgroups: &'a Tree,
     pub entrance: Entrance,
+    /// For [`ToInit::Placed`].
+    pub waits_to_be_placed: bool,
     pub sources: Option<Sources>,
     pub gate: Option<UnixListener>,
     pub root: Option<OwnedFd>,
@@ -60,53 +63,88 @@ impl Init<'_> {
         std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         let Err(error) = self.become_program(procfs, landlock);
         // If this fails the runtime is gone, and nobody is left to tell.
-        let _ = self.channel.send(&FromInit::Failed(error));
-        sys::process::exit(1)
+        let _ = self.channel.send_past_filter(&FromInit::Failed(error), None, self.token);
+        sys::process::exit_with_token(1, self.token)
     }
 
     fn hear(&self) -> Result<ToInit> {
-        self.channel
-            .receive()
-            .and_then(|message| message.ok_or_else(|| io::ErrorKind::UnexpectedEof.into()))
-            .step("hear the runtime")
+        self.channel.receive_past_filter(self.token).step("hear the runtime")
     }
 
     fn become_program(&mut self, procfs: Procfs, landlock: Abi) -> Result<Infallible> {
-        let plan = self.plan;
+        let (plan, token) = (self.plan, self.token);
         let warning = entry::confine(plan, procfs, Rules::new(landlock, Fence::Files)?, self)?;
-        // A container may be created with no process, though not started.
-        let program = (!plan.process.args.is_empty()).then(|| self.find_program()).transpose()?;
-        // Until its program runs, a signal should do to the container what it would do then.
-        SigSet::empty().thread_set_mask().step("unblock signals")?;
-
-        let master = self.terminal.take();
-        let keep: Vec<_> = master
-            .iter()
-            .map(AsFd::as_fd)
+        // Before any path of the image's is followed: through `/proc`, these lead to the host.
+        let keep: Vec<_> = (self.terminal.iter().map(AsFd::as_fd))
             .chain(self.gate.iter().map(AsFd::as_fd))
             .chain([self.channel.as_fd()])
             .collect();
         sys::process::close_all_from(3 + plan.setup.preserved_descriptors, &keep)
             .step("close the runtime's descriptors")?;
+        // A container may be created with no process, though not started. Freeing a large one
+        // would take a system call.
+        let program = (!plan.process.args.is_empty()).then(|| self.find_program()).transpose()?;
+        let program = ManuallyDrop::new(program);
+        // Until its program runs, a signal should do to the container what it would do then.
+        SigSet::empty().thread_set_mask().step("unblock signals")?;
+        if self.gate.is_some() {
+            sys::signal::exit_on_termination().step("handle signals")?;
+        }
+        let listener = self.filter_early()?;
+
+        let master = self.terminal.as_ref().map(AsFd::as_fd);
         self.channel
-            .send_with(&FromInit::Ready { warning }, master.as_ref().map(AsFd::as_fd).as_slice())
+            .send_past_filter(&FromInit::Ready { warning }, master, token)
+            .and_then(|()| self.terminal.take().map_or(Ok(()), |fd| past_filter::close(fd, token)))
             .step("reach the runtime")?;
-        drop(master);
         let state = match (self.hear()?, self.gate.take()) {
-            (ToInit::Release, Some(gate)) => self.wait_at(&gate)?,
+            (ToInit::Release, Some(gate)) => self.wait_at(gate).step("wait to be started")?,
             (ToInit::Go { state }, None) => state,
             _ => return Err(Error::setup("the runtime did not release the container's process")),
         };
+        self.hand_over(listener).step("pass the filter's listener on")?;
+        for &Rlimit { resource, soft, hard } in &plan.process.rlimits {
+            past_filter::set_limit(resource.kernel_name(), [soft, hard], token)
+                .step("apply process.rlimits")?;
+        }
         hooks::run_inside(
             "startContainer",
             &plan.setup.hooks.start_container,
             &state,
             &self.filters,
         )?;
-        let program =
-            program.ok_or_else(|| Error::input("process: the container has none to start"))?;
-        program.set_limits().step("apply process.rlimits")?;
-        self.execute(&program)
+        match &*program {
+            Some(program) => self.execute(program),
+            None => Err(Error::input("process: the container has none to start")),
+        }
+    }
+
+    /// Without no_new_privs, loading a filter takes CAP_SYS_ADMIN. A process that kept that while it
+    /// waited would hand it to any that may trace it. Returns the listener.
+    fn filter_early(&mut self) -> Result<Option<OwnedFd>> {
+        let process = &self.plan.process;
+        if self.filters.is_empty() || !process.attributes.may_gain_privileges {
+            return Ok(None);
+        }
+        let mut listener = None;
+        for filter in ManuallyDrop::new(std::mem::take(&mut self.filters)).iter() {
+            listener = self.load(filter).step("load the system call filter")?.or(listener);
+        }
+        let Capabilities { effective, permitted, inheritable, .. } = process.capabilities;
+        past_filter::set_capabilities([effective, permitted, inheritable], self.token)
+            .step("drop capabilities")?;
+        Ok(listener)
+    }
+
+    fn load(&self, filter: &Loadable) -> io::Result<Option<OwnedFd>> {
+        sys::security::load_filter_with(&filter.bytes, filter.flags, self.token)
+    }
+
+    fn hand_over(&self, listener: Option<OwnedFd>) -> io::Result<()> {
+        let Some(listener) = listener else { return Ok(()) };
+        let sent =
+            self.channel.send_past_filter(&FromInit::Listener, Some(listener.as_fd()), self.token);
+        past_filter::close(listener, self.token).and(sent)
     }
 
     fn find_program(&self) -> Result<Program> {
@@ -121,18 +159,16 @@ impl Init<'_> {
             let home = Accounts::read().by_uid(process.user.uid).map(|account| account.home);
             format!("HOME={}", home.unwrap_or_else(|| "/".into()).display())
         });
-        Program::new(process, process.rlimits.clone(), self.token)?
-            .with_variables(home.as_slice())?
-            .found()
+        Program::new(process, Vec::new(), self.token)?.with_variables(home.as_slice())?.found()
     }
 
     /// A `start` that dies before it has said so has started nothing.
-    fn wait_at(&mut self, gate: &UnixListener) -> Result<String> {
-        sys::signal::exit_on_termination().step("handle signals")?;
+    fn wait_at(&mut self, gate: UnixListener) -> io::Result<String> {
         loop {
-            self.channel = OwnedFd::from(gate.accept().step("wait to be started")?.0).into();
+            let starter = past_filter::accept(gate.as_fd(), self.token)?.into();
+            past_filter::close(std::mem::replace(&mut self.channel, starter), self.token)?;
             if let Ok(ToInit::Go { state }) = self.hear() {
-                return Ok(state);
+                return past_filter::close(gate, self.token).map(|()| state);
             }
         }
     }
@@ -140,22 +176,7 @@ impl Init<'_> {
     /// From the first filter on, only calls that carry the token are sure to be allowed.
     fn execute(&self, program: &Program) -> ! {
         let errno = |error: io::Error| error.raw_os_error().unwrap_or(libc::EINVAL);
-        let load = |filter: &Loadable| match sys::security::load_filter_with(
-            &filter.bytes,
-            filter.flags,
-            self.token,
-        )? {
-            Some(listener) => {
-                // `execve` closes it.
-                let listener = std::mem::ManuallyDrop::new(listener);
-                self.channel.send_past_filter(
-                    &FromInit::Listener,
-                    Some(listener.as_fd()),
-                    self.token,
-                )
-            }
-            None => Ok(()),
-        };
+        let load = |filter| self.hand_over(self.load(filter)?);
         let failure = match self.filters.iter().try_for_each(load) {
             Ok(()) => FromInit::NotExecuted(errno(program.execute())),
             Err(error) => FromInit::NotFiltered(errno(error)),
@@ -243,7 +264,7 @@ impl Launcher for Init<'_> {
     fn settle_in(&mut self, _: &Procfs) -> Result<()> {
         let Plan { namespaces, setup, process, .. } = self.plan;
         std::mem::take(&mut self.entrance).join()?;
-        if self.plan.waits_to_be_placed(self.cgroups) {
+        if self.waits_to_be_placed {
             self.hear()?;
         }
         let has_user_namespace = namespaces
@@ -251,7 +272,8 @@ impl Launcher for Init<'_> {
             .chain(setup.joined.iter().map(|(kind, _)| kind))
             .any(|kind| *kind == Namespace::User);
         if let Some((root, sources)) = setup.root.as_ref().zip(self.sources.as_mut()) {
-            self.prepared = Some(bundle_root::open(root, sources, self.cgroups)?);
+            self.prepared =
+                Some(bundle_root::open(root, sources, self.cgroups, self.plan.shares_mounts())?);
             if has_user_namespace {
                 // The runtime's ids may reach sources that the container's root cannot.
                 sources.open_all(root);
@@ -288,6 +310,7 @@ impl Launcher for Init<'_> {
             fchdir(root).and_then(|()| chroot(".")).step("enter the container's root")?;
         }
         self.install_stdio().step("set up the process's stdio")?;
+        nodes::replace_null_streams().step("open the container's /dev/null")?;
         self.add_rules(rules)
     }
 }

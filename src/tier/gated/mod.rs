@@ -8,7 +8,10 @@ mod init;
 
 use std::{
     io,
-    os::{fd::OwnedFd, unix::net::UnixListener},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixListener,
+    },
     path::Path,
 };
 
@@ -94,6 +97,12 @@ pub(crate) struct Ready {
 }
 
 impl Plan<Allotment> {
+    /// Whether the container's mounts are made in the runtime's own namespace.
+    pub(crate) fn shares_mounts(&self) -> bool {
+        let joined = self.setup.joined.iter().map(|(kind, _)| kind);
+        self.namespaces.iter().chain(joined).all(|kind| *kind != Namespace::Mount)
+    }
+
     /// Whether the process waits for [`ToInit::Placed`].
     fn waits_to_be_placed(&self, cgroups: &Tree) -> bool {
         self.namespaces.contains(&Namespace::User)
@@ -165,14 +174,20 @@ pub(crate) fn launch<'a>(
         if cgroups.needs_process_first() { Entrance::default() } else { cgroups.open()? };
 
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
-    let Forked::Parent(process) = namespaces::fork_joining(plan, entrance.birthplace(), &procfs)?
-    else {
+    let forked = namespaces::fork_joining(plan, entrance.birthplace(), &procfs);
+    // Joining takes a second process for a moment, for which the limit may leave no room.
+    let is_crowded = entrance.birthplace().is_some()
+        && forked.as_ref().is_err_and(|error| error.raw_os_error() == Some(libc::EAGAIN));
+    let forked = if is_crowded { namespaces::fork_joining(plan, None, &procfs) } else { forked };
+    let waits_to_be_placed = is_crowded || plan.waits_to_be_placed(cgroups);
+    let Forked::Parent(process) = forked? else {
         // While this copy is open, the runtime's death would go unnoticed.
         drop(channel);
         Init {
             plan,
             cgroups,
             entrance,
+            waits_to_be_placed,
             sources: Some(sources),
             gate,
             root,
@@ -194,11 +209,14 @@ pub(crate) fn launch<'a>(
     if cgroups.needs_process_first() {
         cgroups.create(&plan.limits.resources, Some(pid), &procfs)?;
     }
+    if is_crowded {
+        cgroups.add(pid)?;
+    }
     // A process that joins namespaces is born with it.
     if plan.setup.joined.is_empty() {
         attributes::adjust_oom_score(&plan.process.attributes, &pid.to_string(), &procfs)?;
     }
-    if plan.waits_to_be_placed(cgroups) {
+    if waits_to_be_placed {
         tell(&launched.channel, &ToInit::Placed);
     }
     Ok(launched)
@@ -230,9 +248,9 @@ impl Launched<'_> {
                     let addresses = devices
                         .map(|(name, inside)| net_devices::send_in(name, inside, process.pid))
                         .collect::<Result<_>>()?;
-                    let state = state()?;
-                    hooks::run("prestart", &plan.setup.hooks.prestart, &state)?;
-                    hooks::run("createRuntime", &plan.setup.hooks.create_runtime, &state)?;
+                    let (state, init) = (state()?, Some(process.as_fd()));
+                    hooks::run("prestart", &plan.setup.hooks.prestart, &state, init)?;
+                    hooks::run("createRuntime", &plan.setup.hooks.create_runtime, &state, init)?;
                     tell(&channel, &ToInit::Resume { state, addresses });
                 }
                 Some((FromInit::Ready { warning }, terminal)) => {
@@ -260,17 +278,22 @@ impl Ready {
 
     /// Lets a further process execute its program.
     pub(crate) fn start(self, on_listener: impl FnMut(OwnedFd) -> Result<()>) -> Result<Child> {
-        start(&self.channel, String::new(), on_listener).map(|()| self.process)
+        go(&self.channel, String::new())?;
+        until_executed(&self.channel, on_listener).map(|()| self.process)
     }
 }
 
+/// Starts the process at the other end. `state` is for its hooks, and must be empty if it has none,
+/// since its filter may leave it no way to find more memory.
+pub(crate) fn go(gate: &Channel, state: String) -> Result<()> {
+    gate.send(&ToInit::Go { state }).step("reach the container's process")
+}
+
 /// Returns once the process at the other end has executed its program.
-pub(crate) fn start(
+pub(crate) fn until_executed(
     gate: &Channel,
-    state: String,
     mut on_listener: impl FnMut(OwnedFd) -> Result<()>,
 ) -> Result<()> {
-    gate.send(&ToInit::Go { state }).step("reach the container's process")?;
     while let Some((_, listener)) = hear(gate)? {
         listener.map_or(Ok(()), &mut on_listener)?;
     }

@@ -1,6 +1,7 @@
 //! `agentbox-oci`, driven directly, as an engine would drive it.
 
 mod bad_input;
+mod boundaries;
 mod clients;
 mod container;
 mod devices;
@@ -30,6 +31,7 @@ const ROOT: &[Caller] = &[Caller::Root];
 pub fn tests() -> Vec<Test> {
     let topics = [
         bad_input::tests(),
+        boundaries::tests(),
         clients::tests(),
         devices::tests(),
         exec::tests(),

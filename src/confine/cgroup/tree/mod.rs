@@ -1,9 +1,11 @@
 //! The cgroups of an OCI container: one on every hierarchy, at the path that the engine chose.
 
 mod devices;
+mod owner;
 mod processes;
 mod settings;
 pub(crate) mod stats;
+mod unit;
 
 use std::{
     fs::{self, File},
@@ -16,6 +18,7 @@ use std::{
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
+use self::owner::{Claim, Owner};
 use super::{MOUNT_POINT, is_writable, scope::Scope};
 use crate::{
     confine::procfs::Procfs,
@@ -44,6 +47,7 @@ struct Group {
 pub(crate) struct Tree {
     groups: Vec<Group>,
     scope: Option<Scope>,
+    owner: Owner,
     /// The caller cannot set device rules, and does without a hierarchy that it cannot write.
     is_rootless: bool,
 }
@@ -122,7 +126,8 @@ impl Tree {
         if path.file_name().is_none() {
             return Err(invalid("it names no cgroup of the container's own"));
         }
-        let mut tree = Self { groups: Vec::new(), scope, is_rootless: driver.is_rootless };
+        let owner = Owner::new().step("get random bytes")?;
+        let mut tree = Self { groups: Vec::new(), scope, owner, is_rootless: driver.is_rootless };
         for (controllers, mount, own) in hierarchies("self", procfs)? {
             let start = match path.is_absolute() {
                 true => mount.clone(),
@@ -195,7 +200,10 @@ impl Tree {
             scope.start(pid, procfs)?;
         }
         for group in &self.groups {
-            group.make().step(format_args!("create the cgroup {}", group.dir.display()))?;
+            group
+                .make()
+                .and_then(|()| self.owner.take(&group.dir))
+                .step(format_args!("create the cgroup {}", group.dir.display()))?;
         }
         first.map_or(Ok(()), |pid| self.add(pid))?;
         if let Some(dir) = self.v2().filter(|_| is_unified()) {
@@ -205,12 +213,13 @@ impl Tree {
                 ancestors.take(if self.scope.is_some() { 1 } else { usize::MAX }).collect();
             ancestors.into_iter().rev().for_each(pass_controllers_down);
         }
-        self.update(resources)?;
+        settings::apply(self, resources)?;
+        self.tell_systemd(true)?;
         if self.is_rootless { Ok(()) } else { devices::apply(self, &resources.devices) }
     }
 
     pub(crate) fn update(&self, resources: &Resources) -> Result<()> {
-        settings::apply(self, resources)
+        settings::apply(self, resources).and_then(|()| self.tell_systemd(false))
     }
 
     /// Moves a process in from outside, which waits on a lock that [`Entrance`] avoids.
@@ -275,14 +284,24 @@ impl Tree {
 
     /// Kills whatever is left in the cgroups, and removes them. It can be cut short and repeated.
     pub(crate) fn remove(&self) -> Result<()> {
+        let mut has_started_scope = false;
         for Group { dir, base, .. } in &self.groups {
-            keep_trying(|| match remove_tree(dir) {
-                Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
-                    self.signal_all(libc::SIGKILL).map(|()| None)
+            let step = format_args!("remove the cgroup {}", dir.display());
+            match self.owner.claim_on(dir).step(step)? {
+                Claim::Ours => {
+                    has_started_scope = true;
+                    keep_trying(|| match remove_tree(dir) {
+                        Err(error) if error.kind() == io::ErrorKind::ResourceBusy => {
+                            self.signal_all(libc::SIGKILL).map(|()| None)
+                        }
+                        other => other.map(Some),
+                    })
+                    .step(step)?;
                 }
-                other => other.map(Some),
-            })
-            .step(format_args!("remove the cgroup {}", dir.display()))?;
+                // If `create` was cut short before it marked it, it is empty.
+                Claim::Nobodys if base != dir => drop(fs::remove_dir(dir)),
+                Claim::Nobodys | Claim::Anothers => {}
+            }
             // Another container may be using them by now. A slice is systemd's.
             let made = dir
                 .ancestors()
@@ -295,7 +314,8 @@ impl Tree {
                 },
             );
         }
-        self.scope.iter().for_each(Scope::stop);
+        // A unit of that name may be another's, which is one way for `create` to fail.
+        self.scope.iter().filter(|_| has_started_scope).for_each(Scope::stop);
         Ok(())
     }
 }

@@ -69,6 +69,10 @@ impl Tree {
 
     /// By their PIDs on the host.
     pub(crate) fn processes(&self) -> io::Result<BTreeSet<i32>> {
+        self.owned()?.list()
+    }
+
+    fn list(&self) -> io::Result<BTreeSet<i32>> {
         self.groups.iter().try_fold(BTreeSet::new(), |all, group| Ok(&all | &in_tree(&group.dir)?))
     }
 
@@ -87,8 +91,12 @@ impl Tree {
             .set(frozen)
     }
 
-    /// While they are frozen none can fork, or exit and leave its PID to a stranger.
     pub(crate) fn signal_all(&self, signal: i32) -> io::Result<()> {
+        self.owned()?.signal_listed(signal)
+    }
+
+    /// While they are frozen none can fork, or exit and leave its PID to a stranger.
+    fn signal_listed(&self, signal: i32) -> io::Result<()> {
         let was_frozen = self.is_frozen();
         let is_kill = signal == libc::SIGKILL;
         let sent = if is_kill
@@ -99,7 +107,7 @@ impl Tree {
         } else {
             // Without a freezer, the list is as fresh as it can be.
             let _ = self.set_frozen(true);
-            self.processes().and_then(|pids| {
+            self.list().and_then(|pids| {
                 pids.into_iter().try_for_each(|pid| sys::signal::send(pid, signal))
             })
         };
