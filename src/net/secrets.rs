@@ -1,6 +1,6 @@
 //! Swaps real values for stand-ins on the way out, and masks them on the way back.
 
-use std::{env, fmt::Write, os::unix::ffi::OsStringExt};
+use std::{env, os::unix::ffi::OsStringExt};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
 use hyper::{
@@ -14,7 +14,7 @@ use super::judge::Destination;
 use crate::{
     error::{Error, Result, Step},
     plan::{self, peer::Peer, rule::Rule},
-    sys,
+    sys, text,
 };
 
 const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~');
@@ -45,10 +45,8 @@ impl Secrets {
                 ))
                 .with_remedy("a secret is one line of text"));
             }
-            let mut stand_in = "agentbox_secret_".to_owned();
-            for byte in sys::security::random::<16>().step("get random bytes")? {
-                let _ = write!(stand_in, "{byte:02x}");
-            }
+            let random = sys::security::random::<16>().step("get random bytes")?;
+            let stand_in = format!("agentbox_secret_{}", text::hexadecimal(&random));
             secrets.push(Secret {
                 variable: variable.clone(),
                 stand_in,
