@@ -14,7 +14,12 @@ use crate::{
 };
 
 /// Flags, why they are refused, and the nearest alternative.
-const REFUSED: [(&[&str], &str, &str); 10] = [
+const REFUSED: [(&[&str], &str, &str); 11] = [
+    (
+        &["--stop-signal"],
+        "is always SIGTERM here",
+        "leave it out; --stop-timeout sets the time until SIGKILL",
+    ),
     (
         &["--privileged"],
         "would undo the sandbox",
@@ -22,7 +27,7 @@ const REFUSED: [(&[&str], &str, &str); 10] = [
     ),
     (
         &["--pid", "--ipc", "--uts", "--userns", "--cgroupns"],
-        "would share a namespace with the host",
+        "chooses a namespace, and a sandbox always has its own",
         "leave it out, and share files with -v",
     ),
     (
@@ -37,7 +42,7 @@ const REFUSED: [(&[&str], &str, &str); 10] = [
     ),
     (
         &["-d", "--detach", "--restart"],
-        "would outlive the caller",
+        "is for containers that outlive their caller",
         "run it in the background of your shell, with --timeout",
     ),
     (
@@ -96,7 +101,7 @@ pub(super) struct Flags {
     shm_size: Option<Size>,
     /// Accepted: --memory includes swap, so this never adds to it
     #[arg(long, value_name = "SIZE", hide_short_help = true, allow_hyphen_values = true)]
-    memory_swap: Option<Size>,
+    memory_swap: Option<String>,
     /// Accepted if it is this machine's
     #[arg(long, value_name = "OS/ARCH", hide_short_help = true, value_parser = platform)]
     platform: Option<()>,
@@ -109,6 +114,9 @@ pub(super) struct Flags {
     /// Accepted: a sandbox always has a reaper
     #[arg(long, hide_short_help = true)]
     init: bool,
+    /// Accepted, and not used
+    #[arg(short, long, hide_short_help = true)]
+    quiet: bool,
     /// Accepted, and not used
     #[arg(long, value_name = "NAME", hide_short_help = true)]
     name: Option<String>,

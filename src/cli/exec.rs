@@ -15,7 +15,10 @@ use crate::{
     host::Host,
     image,
     plan::Plan,
-    policy::{self, values::UserPath},
+    policy::{
+        self,
+        values::{Pull, UserPath},
+    },
     report::{FAILURE_STATUS, Report},
     seccomp,
     supervise::{self, Io},
@@ -153,6 +156,9 @@ impl Output {
         };
         let planned =
             options.and_then(|options| options.into_layers(&host)).and_then(|mut layers| {
+                if output.dry_run {
+                    layers.settings.pull = Some(Pull::Never);
+                }
                 image::attach(&mut layers, &host)?;
                 layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
                 let plan = if output.dry_run { policy::plan } else { policy::plan_to_run };

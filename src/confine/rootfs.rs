@@ -74,6 +74,14 @@ pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules)
         _ => Ground::empty().step("create the sandbox's root")?,
     };
     let mut builder = Builder::new(ground, rules, layer)?;
+    let mut mounts: Vec<_> = mounts.collect();
+    // Now, before another mount can cover the image there.
+    for (_, (mount, tree)) in &mut mounts {
+        if matches!(mount.kind, MountKind::Unsealed) {
+            let step = format_args!("make {} writable", mount.target.display());
+            *tree = Some(builder.clone_writable(&mount.target).step(step)?);
+        }
+    }
     for (index, (mount, tree)) in mounts {
         builder.add(index, mount, tree)?;
     }
@@ -144,7 +152,7 @@ impl<'a> Builder<'a> {
         let shown = target.display();
         match &mount.kind {
             MountKind::Image(_) => Err(Error::setup("an image must be the first of the mounts")),
-            MountKind::Unsealed => self.unseal(index, target),
+            MountKind::Unsealed => self.unseal(index, target, tree),
             MountKind::Bind(bind) => self.bind(index, target, bind, tree),
             MountKind::Tmpfs(tmpfs) => self.tmpfs(index, target, *tmpfs),
             MountKind::Device { major, minor } => self.device(target, fs::makedev(*major, *minor)),
@@ -231,12 +239,20 @@ impl<'a> Builder<'a> {
     }
 
     /// As a mount of its own, it stays writable when the root is made read-only.
-    fn unseal(&mut self, index: usize, target: &Path) -> Result<()> {
-        let tree = self.open_or_create(target, true).and_then(|place| {
-            let tree = mount::clone_tree(&place)?;
-            mount::attach(&tree, place).map(|()| tree)
-        });
-        let tree = tree.step(format_args!("make {} writable", target.display()))?;
+    fn clone_writable(&mut self, target: &Path) -> io::Result<OwnedFd> {
+        let place = self.open_or_create(target, true)?;
+        let mode = Mode::from(fs::fstat(&place)?.st_mode);
+        // Some images count on root's capabilities to write its own home.
+        if !mode.contains(Mode::RWXU) && mount::is_directory(&place)? {
+            fs::chmodat(&place, ".", mode | Mode::RWXU, fs::AtFlags::empty())?;
+        }
+        self.last_parent = None;
+        mount::clone_tree(place)
+    }
+
+    fn unseal(&mut self, index: usize, target: &Path, tree: Option<OwnedFd>) -> Result<()> {
+        let tree = tree.ok_or_else(|| Error::setup("a part of the image was not set aside"))?;
+        self.attach(&tree, target)?;
         self.scratch.extend(self.images_layer.take().map(|layer| (index, layer)));
         self.rules.allow(tree.as_fd(), Grant::Write)
     }

@@ -19,7 +19,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::layer::{self, Entry, Kind};
+use super::layer::{self, Entry, Kind, MAX_ENTRIES, MAX_NAME_BYTES};
 use crate::{
     error::{Error, Result, Step, describe},
     host::files::{names_in, remove_at},
@@ -38,6 +38,10 @@ struct Tree<'a> {
     /// Siblings come one after another, so this spares most look-ups.
     last_parent: Option<(PathBuf, OwnedFd)>,
     bytes: u64,
+    /// Of the keys of `directories`.
+    name_bytes: usize,
+    /// The directories that were made as parents, with no entry of their own.
+    implied: u64,
 }
 
 fn times(mtime: u32) -> Timestamps {
@@ -63,6 +67,8 @@ pub(super) fn assemble(layers: &[(Digest, PathBuf)], root: &Path) -> Result<u64>
         directories: BTreeMap::new(),
         last_parent: None,
         bytes: 0,
+        name_bytes: 0,
+        implied: 0,
     };
     for (index, (diff_id, dir)) in layers.iter().enumerate() {
         tree.apply(dir, index > 0).map_err(|error| {
@@ -135,7 +141,7 @@ impl Tree<'_> {
         };
         let dir = match self.last_parent.take() {
             Some((last, dir)) if last == parent => dir,
-            _ => self.root.open_or_create(parent, FileType::Directory)?,
+            _ => self.open_parent(parent)?,
         };
         match self.create(&dir, name, entry, layer) {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
@@ -145,6 +151,15 @@ impl Tree<'_> {
             }
             other => other.map(|()| self.last_parent = Some((parent.to_owned(), dir))),
         }
+    }
+
+    fn open_parent(&mut self, parent: &Path) -> io::Result<OwnedFd> {
+        let is_missing = |dir: &&Path| matches!(self.root.open(dir), Err(Errno::NOENT));
+        self.implied += parent.ancestors().take_while(is_missing).count() as u64;
+        if self.implied > MAX_ENTRIES {
+            return Err(io::Error::other(format!("it is past the limit of {MAX_ENTRIES} entries")));
+        }
+        Ok(self.root.open_or_create(parent, FileType::Directory)?)
     }
 
     fn create(
@@ -164,7 +179,12 @@ impl Tree<'_> {
                 fs::mkdirat(dir, name, Mode::RWXU)
                     .or_else(|errno| if is_directory(dir, name) { Ok(()) } else { Err(errno) })?;
                 let inode = fs::statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)?.st_ino;
-                self.directories.insert(entry.path.clone(), (inode, mode, mtime));
+                if self.directories.insert(entry.path.clone(), (inode, mode, mtime)).is_none() {
+                    self.name_bytes += entry.path.as_os_str().len();
+                }
+                if self.name_bytes > MAX_NAME_BYTES {
+                    return Err(io::Error::other("it is past the limit of 128 MiB of names"));
+                }
                 return Ok(());
             }
             Kind::File { size: 0, .. } => make_node(FileType::RegularFile)?,

@@ -3,7 +3,7 @@
 //! No name from the archive is used as a path here, so nothing that it says can lead anywhere.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     ffi::OsStr,
     fs::{self, File},
     io::{self, BufRead, BufReader, BufWriter, Read, Write},
@@ -15,14 +15,20 @@ use std::{
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::decode::{Digests, decode};
+use super::{
+    decode::{Digests, decode},
+    extensions::Extensions,
+};
 use crate::{
     error::{Error, Result, describe},
     text,
 };
 
 pub(super) const MAX_BYTES: u64 = 32 << 30;
-const MAX_ENTRIES: u64 = 1_000_000;
+pub(super) const MAX_ENTRIES: u64 = 1_000_000;
+
+/// Of all names and links' targets together, many of which are held in memory.
+pub(super) const MAX_NAME_BYTES: usize = 128 << 20;
 
 /// The library keeps long names and PAX records in memory, whatever their size.
 const MAX_HEADER_BYTES: u64 = 1 << 20;
@@ -82,6 +88,8 @@ struct Rationed<'a, R> {
     reader: R,
     ration: &'a Cell<u64>,
     has_run_dry: &'a Cell<bool>,
+    /// A copy of what is read, while that is headers.
+    headers: &'a RefCell<Option<Vec<u8>>>,
 }
 
 impl<R: Read> Read for Rationed<'_, R> {
@@ -91,6 +99,9 @@ impl<R: Read> Read for Rationed<'_, R> {
         self.ration.set(left.ok_or_else(|| {
             io::Error::other("an entry's headers are larger than the limit of 1 MiB")
         })?);
+        if let Some(headers) = self.headers.borrow_mut().as_mut() {
+            headers.extend(&buffer[..count]);
+        }
         self.has_run_dry.set(count == 0 && !buffer.is_empty());
         Ok(count)
     }
@@ -118,6 +129,7 @@ struct Unpacker<'a> {
     dir: &'a Path,
     ration: &'a Cell<u64>,
     bytes: u64,
+    name_bytes: usize,
     buffer: Vec<u8>,
 }
 
@@ -126,6 +138,7 @@ impl Unpacker<'_> {
         &mut self,
         number: u64,
         entry: &mut tar::Entry<impl Read>,
+        extensions: Extensions,
     ) -> io::Result<Option<Entry>> {
         let size = entry.size();
         self.bytes = self.bytes.saturating_add(size);
@@ -140,12 +153,23 @@ impl Unpacker<'_> {
         // No set-id file is ever left on the host.
         let mode = header.mode().unwrap_or(0o644) & 0o1777;
         let mtime = header.mtime().ok().and_then(|seconds| seconds.try_into().ok()).unwrap_or(0);
-        let name = entry.path_bytes().into_owned();
-        let target = || {
-            entry
-                .link_name_bytes()
-                .filter(|target| !target.is_empty())
-                .ok_or_else(|| io::Error::other("it is a link to nothing"))
+        let is_sparse = header.entry_type() == EntryType::GNUSparse;
+        if !is_sparse && extensions.size.map_or_else(|| header.entry_size(), Ok)? != size {
+            return Err(io::Error::other("its size is ambiguous"));
+        }
+        let name = extensions.path.unwrap_or_else(|| header.path_bytes().into_owned());
+        let link = extensions
+            .link
+            .or_else(|| Some(header.link_name_bytes()?.into_owned()))
+            .unwrap_or_default();
+        self.name_bytes += name.len() + link.len();
+        if self.name_bytes > MAX_NAME_BYTES {
+            return Err(io::Error::other("it is past the limit of 128 MiB of names"));
+        }
+        let target = || match link.len() {
+            0 => Err(io::Error::other("it is a link to nothing")),
+            1..=MAX_PATH => Ok(link.as_slice()),
+            _ => Err(io::Error::other("its target is too long")),
         };
         let kind = match header.entry_type() {
             EntryType::XGlobalHeader => return Ok(None),
@@ -154,8 +178,8 @@ impl Unpacker<'_> {
             EntryType::Regular | EntryType::Continuous | EntryType::GNUSparse => {
                 Kind::File { number, size }
             }
-            EntryType::Symlink => Kind::Symlink(OsStr::from_bytes(&target()?).into()),
-            EntryType::Link => Kind::HardLink(within_root(&target()?)?),
+            EntryType::Symlink => Kind::Symlink(OsStr::from_bytes(target()?).into()),
+            EntryType::Link => Kind::HardLink(within_root(target()?)?),
             EntryType::Fifo => Kind::Fifo,
             EntryType::Char | EntryType::Block => Kind::Device,
             // A volume's label.
@@ -171,15 +195,6 @@ impl Unpacker<'_> {
         // Readers disagree on whether the size of such an entry counts, and so on what follows it.
         if size > 0 && !matches!(kind, Kind::File { .. }) {
             return Err(io::Error::other("it has content, and is not a file"));
-        }
-        if entry
-            .pax_extensions()?
-            .into_iter()
-            .flatten()
-            .flatten()
-            .any(|record| record.key_bytes().starts_with(b"GNU.sparse."))
-        {
-            return Err(io::Error::other("it is a sparse file in a PAX format, which is not read"));
         }
         if size > 0 {
             self.store(entry, number, size, mode, mtime)?;
@@ -214,11 +229,14 @@ fn read_archive(mut content: impl Read, dir: &Path) -> io::Result<bool> {
     fs::create_dir_all(dir.join(FILES))?;
     let mut list = BufWriter::new(File::create_new(dir.join(ENTRIES))?);
     let (ration, has_run_dry) = (Cell::new(MAX_HEADER_BYTES), Cell::new(false));
-    let mut unpacker = Unpacker { dir, ration: &ration, bytes: 0, buffer: vec![0; 256 << 10] };
+    let mut unpacker =
+        Unpacker { dir, ration: &ration, bytes: 0, name_bytes: 0, buffer: vec![0; 256 << 10] };
+    let headers = RefCell::new(Some(Vec::new()));
     let mut archive = tar::Archive::new(Rationed {
         reader: &mut content,
         ration: &ration,
         has_run_dry: &has_run_dry,
+        headers: &headers,
     });
     for (number, entry) in (0..).zip(archive.entries()?) {
         let mut entry = entry.map_err(|error| match number {
@@ -230,15 +248,22 @@ fn read_archive(mut content: impl Read, dir: &Path) -> io::Result<bool> {
             }
             _ => error,
         })?;
-        let unpacked = unpacker.entry(number, &mut entry).map_err(|error| {
-            let name =
-                String::from_utf8_lossy(&entry.path_bytes()).chars().take(200).collect::<String>();
-            io::Error::other(format!("the entry `{name}`: {}", describe(&error)))
-        })?;
+        let unpacked = Extensions::read(&headers.take().unwrap_or_default())
+            .and_then(|extensions| unpacker.entry(number, &mut entry, extensions))
+            .map_err(|error| {
+                let name = String::from_utf8_lossy(&entry.path_bytes())
+                    .chars()
+                    .take(200)
+                    .collect::<String>();
+                io::Error::other(format!("the entry `{name}`: {}", describe(&error)))
+            })?;
         if let Some(unpacked) = unpacked {
             serde_json::to_writer(&mut list, &unpacked)?;
             list.write_all(b"\n")?;
         }
+        // The content of one that is passed over must not be taken for headers.
+        io::copy(&mut entry, &mut io::sink())?;
+        headers.replace(Some(Vec::new()));
         // What an entry was allowed and did not need must not add to the next one's headers.
         ration.set(MAX_HEADER_BYTES);
     }

@@ -7,6 +7,7 @@
 mod assemble;
 mod credentials;
 mod decode;
+mod extensions;
 mod import;
 mod layer;
 mod manifest;

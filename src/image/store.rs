@@ -73,6 +73,8 @@ pub(crate) struct Store(PathBuf);
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        // What a power cut leaves must not keep the store from being cleaned.
+        Ok(bytes) if bytes.is_empty() => Ok(None),
         other => other
             .and_then(|bytes| Ok(Some(serde_json::from_slice(&bytes)?)))
             .step(format_args!("read {}", path.display())),

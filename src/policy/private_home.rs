@@ -26,8 +26,9 @@ pub(crate) struct PrivateHome {
 impl PrivateHome {
     pub(crate) fn new(plan: &Plan, host: &Host) -> Self {
         let real = host.real_home.clone();
-        let is_layer =
-            |target: &Path, kind: &MountKind| target == real && matches!(kind, MountKind::Tmpfs(_));
+        let is_layer = |target: &Path, kind: &MountKind| {
+            target == real && matches!(kind, MountKind::Tmpfs(_) | MountKind::Unsealed)
+        };
         let covered = plan
             .mounts
             .iter()

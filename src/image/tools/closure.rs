@@ -24,8 +24,19 @@ use crate::{
     text::matches_glob,
 };
 
-/// Settings beside a toolchain, which often hold a token.
-const NEVER_COPIED: [&str; 5] = ["npmrc", ".npmrc", "pip.conf", ".env", ".netrc"];
+/// What lies beside a toolchain, and often holds a token or a key.
+const NEVER_COPIED: [&str; 10] = [
+    "npmrc",
+    ".npmrc",
+    "pip.conf",
+    ".env",
+    ".env.*",
+    ".netrc",
+    ".git",
+    "id_rsa",
+    "id_ecdsa",
+    "id_ed25519",
+];
 
 /// Where a link in a directory of data may lead, besides the directory's own prefix.
 const SYSTEM_DATA: &[&str] = &["/etc"];
@@ -198,12 +209,14 @@ impl<'a> Closure<'a> {
 
     fn data(&mut self, path: &Path, except: &[&str]) -> Result<()> {
         // What only its owner may read is no part of a tool, and root's command must not get it.
-        let is_public = |path: &Path, meta: &fs::Metadata| {
-            meta.is_symlink() || meta.mode() & 0o004 != 0 || path.starts_with(&self.host.real_home)
-        };
+        // A tool in the home that was installed under a strict umask is all like that.
+        let is_strict = path.starts_with(&self.host.real_home)
+            && fs::metadata(path).is_ok_and(|meta| meta.mode() & 0o004 == 0);
+        let is_public =
+            |meta: &fs::Metadata| meta.is_symlink() || meta.mode() & 0o004 != 0 || is_strict;
         let is_wanted = |path: &Path, meta: &fs::Metadata| {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
-            is_public(path, meta)
+            is_public(meta)
                 && !except
                     .iter()
                     .chain(&NEVER_COPIED)

@@ -162,9 +162,13 @@ fn remade(
     is_cache: bool,
     host: &Host,
 ) -> Result<ImageRoot> {
+    // Or `prune` could come between the two.
+    let held = store.hold()?;
     apart(|| make(store, name, programs, is_cache, host).map(drop))?;
-    store
-        .open(name)?
+    let found = store.open(name)?;
+    drop(held);
+    store.collect_if_idle();
+    found
         .map(|found| found.root)
         .ok_or_else(|| Error::setup("the root of tools was removed as soon as it was built"))
 }

@@ -24,6 +24,7 @@ pub(super) fn mounts(
 ) -> Vec<Mount> {
     let mut mounts =
         image.map_or_else(system::mounts, |_| system::topology().into_iter().collect());
+    let has_tools_in_home = image.is_some_and(|image| image.has(&host.real_home));
     let image = image.and_then(Image::foreign);
     mounts.push(Mount::new("/proc", MountKind::Proc));
     mounts.push(Mount::new("/dev/pts", MountKind::Devpts));
@@ -50,6 +51,7 @@ pub(super) fn mounts(
             let writable = image.volumes().chain([user.home.clone()]);
             mounts.extend(writable.map(|dir| Mount::new(dir, MountKind::Unsealed)));
         }
+        None if has_tools_in_home => mounts.push(Mount::new(&host.real_home, MountKind::Unsealed)),
         None => {
             mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(Tmpfs::private_layer(memory))))
         }

@@ -1,6 +1,7 @@
 //! What changes in a plan when its root is an image.
 
 use std::{
+    collections::BTreeMap,
     fs::File,
     io::Read,
     os::fd::{AsFd, AsRawFd, OwnedFd},
@@ -40,6 +41,10 @@ impl<'a> Image<'a> {
 
     fn inside(&self) -> InRoot<'_> {
         InRoot(self.handle.as_fd())
+    }
+
+    pub(super) fn has(&self, path: &Path) -> bool {
+        self.inside().open(path).is_ok()
     }
 
     /// Empty if it is missing, or no regular file.
@@ -151,7 +156,7 @@ impl<'a> Image<'a> {
     pub(super) fn beneath(&self, mounts: Vec<Mount>) -> Result<Vec<Mount>> {
         let found = paths::resolve(&self.root.path).step("open the image")?;
         let root = Bind { needs_owner: true, ..grant::bind(&found, Access::Private) };
-        let mut placed = vec![Mount::new("/", MountKind::Image(root))];
+        let mut placed = Vec::new();
         // Parents come first, so the mounts above the current one are a stack.
         let mut above: Vec<(PathBuf, PathBuf)> = Vec::new();
         for Mount { target, kind } in mounts {
@@ -168,10 +173,12 @@ impl<'a> Image<'a> {
                 })?;
             }
             if !is_entry && !matches!(kind, MountKind::Directory | MountKind::Unsealed) {
-                above.push((target, real.clone()));
+                above.push((target.clone(), real.clone()));
             }
-            placed.push(Mount::new(real, kind));
+            placed.push((target, Mount::new(real, kind)));
         }
+        let mut placed = keep_out_of_grants(placed)?;
+        placed.insert(0, Mount::new("/", MountKind::Image(root)));
         // A link may have moved one beneath another that came later. Other spellings of paths stay last.
         placed.sort_by(|one, other| {
             let key = |mount: &Mount| matches!(mount.kind, MountKind::Symlink { .. });
@@ -179,4 +186,30 @@ impl<'a> Image<'a> {
         });
         Ok(placed)
     }
+}
+
+/// Takes each mount with its target as written. What a link of the image has moved into a grant, or
+/// a grant over, is left out if the sandbox can do without it, and refused if not.
+fn keep_out_of_grants(placed: Vec<(PathBuf, Mount)>) -> Result<Vec<Mount>> {
+    let mut grants: BTreeMap<PathBuf, Vec<PathBuf>> = BTreeMap::new();
+    for (written, mount) in placed.iter().filter(|(_, mount)| mount.as_bind().is_some()) {
+        grants.entry(mount.target.clone()).or_default().push(written.clone());
+    }
+    let mut kept = Vec::new();
+    for (written, mount) in placed {
+        let mut around = mount.target.ancestors().filter_map(|dir| grants.get(dir)).flatten();
+        match (around.find(|grant| !written.starts_with(grant)), &mount.kind) {
+            (None, _) | (_, MountKind::Directory) => kept.push(mount),
+            (_, MountKind::Unsealed | MountKind::Symlink { .. }) => {}
+            (Some(grant), _) => {
+                return Err(Error::input(format!(
+                    "the image's links put {} inside {}",
+                    written.display(),
+                    grant.display()
+                ))
+                .with_remedy("choose another destination, or name the real paths"));
+            }
+        }
+    }
+    Ok(kept)
 }
