@@ -2,8 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::ROOT;
 use super::container::{Container, squeezed};
+use super::{ROOT, root_in};
+use crate::harness::Host::PlainGuest;
 use crate::harness::{Test, World, test};
 
 pub fn tests() -> Vec<Test> {
@@ -12,8 +13,8 @@ pub fn tests() -> Vec<Test> {
         test!(listed_devices_are_made).locally(ROOT),
         test!(listed_devices_are_bound_in_a_user_namespace),
         test!(another_file_is_not_taken_for_a_device).locally(ROOT),
-        test!(rules_decide_each_access).locally(ROOT).in_guests(ROOT),
-        test!(rules_outlast_an_update).locally(ROOT).in_guests(ROOT),
+        test!(rules_decide_each_access).locally(ROOT).in_guests(root_in(PlainGuest)),
+        test!(rules_outlast_an_update).locally(ROOT),
     ]
 }
 

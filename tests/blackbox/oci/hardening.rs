@@ -8,10 +8,10 @@ use std::thread;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use serde_json::json;
 
-use super::ROOT;
 use super::container::{Container, IDLE};
 use super::socket::Socket;
-use crate::harness::Caller::Root;
+use super::{ROOT, root_in};
+use crate::harness::Host::PlainGuest;
 use crate::harness::{CANARY, Terminal, Test, World, status_field, test};
 
 pub fn tests() -> Vec<Test> {
@@ -24,7 +24,7 @@ pub fn tests() -> Vec<Test> {
         test!(sysctls_and_cgroups_can_be_read_only).locally(ROOT),
         test!(planted_console_changes_nothing),
         test!(working_directory_is_inside),
-        test!(runtime_binary_cannot_be_written).needs_root().in_guests(&[Root]),
+        test!(runtime_binary_cannot_be_written).needs_root().in_guests(root_in(PlainGuest)),
         test!(waiting_init_is_opaque).locally(ROOT),
         test!(exec_is_confined_as_init_is),
         test!(callers_capabilities_stay_out).locally(ROOT),

@@ -2,14 +2,15 @@
 
 use std::fs;
 
-use super::ROOT;
 use super::container::Container;
+use super::root_in;
+use crate::harness::Host::SystemdGuest;
 use crate::harness::{CANARY, Test, World, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(label_for_a_missing_module_is_refused),
-        test!(apparmor_profile_denies_a_read).locally(&[]).in_guests(ROOT),
+        test!(apparmor_profile_denies_a_read).locally(&[]).in_guests(root_in(SystemdGuest)),
     ]
 }
 

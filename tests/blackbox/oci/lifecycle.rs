@@ -6,15 +6,16 @@ use std::process::Stdio;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::ROOT;
 use super::container::{Container, IDLE};
 use super::leftovers::{cgroup_of, is_cgroup_v2};
-use crate::harness::Caller::{Root, User};
+use super::{ROOT, root_in};
+use crate::harness::Caller::User;
+use crate::harness::Host::{PlainGuest, SystemdGuest};
 use crate::harness::{Test, World, eventually, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(create_start_kill_delete).in_guests(&[User]),
+        test!(create_start_kill_delete),
         test!(each_verb_needs_the_right_status),
         test!(an_id_is_used_once_at_a_time),
         test!(created_container_can_be_killed_or_deleted),
@@ -26,8 +27,8 @@ pub fn tests() -> Vec<Test> {
         test!(config_is_read_once),
         test!(kill_takes_names_and_numbers),
         test!(kill_all_reaches_what_outlives_init).locally(ROOT),
-        test!(delete_ends_what_outlives_init).locally(ROOT).in_guests(&[Root]),
-        test!(pause_freezes_until_resume).locally(ROOT).in_guests(&[Root]),
+        test!(delete_ends_what_outlives_init).locally(ROOT).in_guests(root_in(PlainGuest)),
+        test!(pause_freezes_until_resume).locally(ROOT).in_guests(root_in(SystemdGuest)),
         test!(paused_container_can_be_ended).locally(ROOT),
         test!(pause_needs_a_cgroup).locally(&[User]).needs_root(),
         test!(ps_lists_host_pids).locally(ROOT),

@@ -23,10 +23,15 @@ mod stdio;
 mod systemd;
 mod users;
 
-use crate::harness::{Caller, Test};
+use crate::harness::{Caller, Host, Test};
 
 /// For what takes a cgroup or a privilege on the host.
 const ROOT: &[Caller] = &[Caller::Root];
+
+/// Root, in one guest only: emulation is too slow to run every test in both.
+fn root_in(guest: Host) -> &'static [Caller] {
+    if Host::current() == guest { ROOT } else { &[] }
+}
 
 pub fn tests() -> Vec<Test> {
     let topics = [

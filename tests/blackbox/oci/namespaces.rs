@@ -4,8 +4,9 @@ use std::fs;
 
 use serde_json::json;
 
-use super::ROOT;
 use super::container::{Container, squeezed};
+use super::{ROOT, root_in};
+use crate::harness::Host::{PlainGuest, SystemdGuest};
 use crate::harness::{Test, World, test};
 
 pub fn tests() -> Vec<Test> {
@@ -16,12 +17,14 @@ pub fn tests() -> Vec<Test> {
         test!(mount_namespace_is_joined_by_path).locally(ROOT),
         test!(path_must_be_a_namespace_of_that_type).locally(ROOT),
         test!(time_offsets_apply_to_exec_too),
-        test!(cgroup_namespace_starts_at_the_container).locally(ROOT).in_guests(ROOT),
+        test!(cgroup_namespace_starts_at_the_container)
+            .locally(ROOT)
+            .in_guests(root_in(SystemdGuest)),
         test!(names_are_set),
         test!(loopback_is_up),
         test!(sysctls_are_set_inside),
         test!(settings_of_shared_namespaces_are_refused).locally(ROOT),
-        test!(global_sysctls_are_refused).locally(&[]).in_guests(ROOT),
+        test!(global_sysctls_are_refused).locally(&[]).in_guests(root_in(PlainGuest)),
         test!(net_devices_move_in).locally(ROOT).needs(&["ip"]),
     ]
 }

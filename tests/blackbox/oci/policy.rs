@@ -3,13 +3,15 @@
 use serde_json::json;
 
 use super::container::{Container, IDLE};
+use super::root_in;
 use super::seccomp::refusing_mkdir;
-use crate::harness::Caller::{Root, User};
+use crate::harness::Caller::User;
+use crate::harness::Host::PlainGuest;
 use crate::harness::{CANARY, Test, World, eventually, status_field, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        test!(writes_are_narrowed_for_exec_too).in_guests(&[Root]),
+        test!(writes_are_narrowed_for_exec_too).in_guests(root_in(PlainGuest)),
         test!(system_calls_are_narrowed_for_exec_too),
         test!(installed_policy_grants_and_hides).needs_root(),
         test!(policy_never_widens).locally(&[User]).needs_root(),

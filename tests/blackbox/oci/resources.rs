@@ -6,25 +6,30 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use super::ROOT;
 use super::container::Container;
 use super::leftovers::{cgroup_of, is_cgroup_v2};
+use super::{ROOT, root_in};
 use crate::harness::Caller::User;
+use crate::harness::Host::{PlainGuest, SystemdGuest};
 use crate::harness::{Test, World, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
         test!(container_joins_every_hierarchy).locally(ROOT),
         test!(only_cgroups_that_create_made_are_removed).locally(ROOT),
-        test!(absolute_path_starts_at_the_root).locally(&[]).in_guests(ROOT),
+        test!(absolute_path_starts_at_the_root).locally(&[]).in_guests(root_in(PlainGuest)),
         test!(occupied_cgroup_is_not_taken_over).locally(ROOT),
-        test!(limits_are_written_updated_and_reported).locally(ROOT).in_guests(ROOT),
+        test!(limits_are_written_updated_and_reported)
+            .locally(ROOT)
+            .in_guests(root_in(SystemdGuest)),
         test!(update_flags_change_one_limit_each).locally(ROOT),
         test!(bad_update_changes_nothing).locally(ROOT),
         test!(zero_means_unset).locally(ROOT),
         test!(process_limit_binds).locally(ROOT),
-        test!(running_out_of_memory_is_an_event).locally(ROOT).in_guests(ROOT),
-        test!(limits_of_one_version_are_written_or_refused).locally(ROOT).in_guests(ROOT),
+        test!(running_out_of_memory_is_an_event).locally(ROOT).in_guests(root_in(PlainGuest)),
+        test!(limits_of_one_version_are_written_or_refused)
+            .locally(ROOT)
+            .in_guests(root_in(PlainGuest)),
         test!(limit_without_a_cgroup_is_refused).locally(&[User]).needs_root(),
     ]
 }

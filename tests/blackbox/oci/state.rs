@@ -8,8 +8,9 @@ use std::time::Instant;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use super::ROOT;
 use super::container::{Container, IDLE};
+use super::{ROOT, root_in};
+use crate::harness::Host::PlainGuest;
 use crate::harness::{Test, World, test};
 
 pub fn tests() -> Vec<Test> {
@@ -21,7 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(delete_reclaims_a_killed_create),
         test!(delete_reclaims_a_killed_run),
         test!(delete_reclaims_a_killed_delete).locally(ROOT),
-        test!(delete_reclaims_a_create_killed_in_a_hook).in_guests(ROOT),
+        test!(delete_reclaims_a_create_killed_in_a_hook).in_guests(root_in(PlainGuest)),
     ]
 }
 

@@ -2,20 +2,19 @@
 
 use serde_json::json;
 
-use super::ROOT;
 use super::container::Container;
 use super::devices::{ACCESS, add_driverless_device, deny_all};
 use super::leftovers::cgroup_of;
+use super::root_in;
 use crate::harness::Caller::LoggedIn;
-use crate::harness::{Host, Test, World, eventually, test};
+use crate::harness::Host::{PlainGuest, SystemdGuest};
+use crate::harness::{Test, World, eventually, test};
 
 pub fn tests() -> Vec<Test> {
-    let (with, without): (&[_], &[_]) =
-        if Host::current() == Host::SystemdGuest { (ROOT, &[]) } else { (&[], ROOT) };
     vec![
-        test!(scope_holds_limits_through_a_reload).locally(&[]).in_guests(with),
+        test!(scope_holds_limits_through_a_reload).locally(&[]).in_guests(root_in(SystemdGuest)),
         test!(rootless_scope_is_the_user_managers).locally(&[]).in_guests(&[LoggedIn]),
-        test!(missing_systemd_is_an_error).locally(&[]).in_guests(without),
+        test!(missing_systemd_is_an_error).locally(&[]).in_guests(root_in(PlainGuest)),
     ]
 }
 
