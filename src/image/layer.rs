@@ -283,3 +283,23 @@ pub(super) fn unpack(archive: impl Read + Send, dir: PathBuf) -> Result<Unpacked
         Err(error) => Err(Error::input(describe(&error))),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// By its number, since a debug build takes a minute over a million real ones.
+    #[test]
+    fn the_entry_after_the_last_allowed_is_refused() {
+        let mut header = tar::Header::new_gnu();
+        header.set_size(0);
+        header.set_cksum();
+        let mut archive = tar::Archive::new(&header.as_bytes()[..]);
+        let mut entry = archive.entries().unwrap().next().unwrap().unwrap();
+        let ration = &Cell::new(0);
+        let mut unpacker = Unpacker { dir: Path::new(""), ration, bytes: 0, name_bytes: 0, buffer: Vec::new() };
+        assert!(unpacker.entry(999_999, &mut entry, Extensions::default()).is_ok());
+        let error = unpacker.entry(1_000_000, &mut entry, Extensions::default()).err().unwrap();
+        assert!(error.to_string().contains("1000000 entries"), "{error}");
+    }
+}
