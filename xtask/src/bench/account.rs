@@ -97,7 +97,7 @@ impl Account {
         }
     }
 
-    fn home(&self) -> PathBuf {
+    pub fn home(&self) -> PathBuf {
         self.directory.path().join("home")
     }
 

@@ -1,6 +1,7 @@
 //! Measures agentbox beside its peers.
 
 mod account;
+mod images;
 mod network;
 mod oci;
 mod startup;
@@ -21,7 +22,7 @@ use crate::workspace::Workspace;
 pub struct Options {
     /// What to measure [default: everything]
     suite: Option<Suite>,
-    /// How many times each contender of the start-up and OCI suites is timed
+    /// How many times each start-up is timed
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
 }
@@ -34,6 +35,8 @@ enum Suite {
     Network,
     /// The time to run an OCI bundle, beside runc and crun
     Oci,
+    /// Start-up on an image or on tools, and importing an image beside umoci
+    Images,
 }
 
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
@@ -46,6 +49,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         match suite {
             Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
             Suite::Network => network::run(&agentbox)?,
+            Suite::Images => images::run(&agentbox, options.rounds.into())?,
             Suite::Oci => {
                 oci::run(&agentbox.with_file_name("agentbox-oci"), options.rounds.into())?
             }
