@@ -21,6 +21,7 @@ mod files;
 mod git;
 mod guards;
 mod harness;
+mod images;
 mod learning;
 mod library;
 mod lifetime;
@@ -64,6 +65,7 @@ fn main() -> ExitCode {
         files::tests(),
         git::tests(),
         guards::tests(),
+        images::tests(),
         learning::tests(),
         library::tests(),
         lifetime::tests(),

@@ -24,6 +24,16 @@ pub fn install(packages: &[&str]) -> Result<()> {
         .run()
 }
 
+/// Copies the program `name` from the package of that name to `/usr/local/bin`, and runs none of
+/// the package's scripts.
+pub fn install_program(name: &str) -> Result<()> {
+    ensure_lists()?;
+    let files = TempDir::new()?;
+    unpack(|| Ok(vec![name.into()]), files.path())?;
+    let program = files.path().join("usr/bin").join(name);
+    privileged().arg("install").arg(program).arg("/usr/local/bin").run()
+}
+
 /// The direct dependencies of `package`: none if apt does not know it.
 pub fn dependencies(package: &str) -> Result<Vec<String>> {
     ensure_lists()?;
@@ -93,9 +103,13 @@ fn update() {
     });
 }
 
+fn privileged() -> Command {
+    Command::new(if is_root() { "env" } else { "sudo" })
+}
+
 fn privileged_apt_get() -> Command {
     // Both take assignments before the command; sudo would drop an inherited variable.
-    let mut command = Command::new(if is_root() { "env" } else { "sudo" });
+    let mut command = privileged();
     command.args(["DEBIAN_FRONTEND=noninteractive", "apt-get", "-qq"]);
     command.args(["-o", "DPkg::Lock::Timeout=120"]);
     command

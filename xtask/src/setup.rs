@@ -63,6 +63,10 @@ const TEST: &[Need] = &[
     ("iproute2", Program("ip")),
     ("openssl", Program("openssl")),
     ("python3-pip", Program("pip")),
+    ("zstd", Program("zstd")),
+    ("umoci", Program("umoci")),
+    ("skopeo", Program("skopeo")),
+    ("docker-registry", Program("docker-registry")),
     ("ca-certificates", File("/etc/ssl/certs/ca-certificates.crt")),
 ];
 
@@ -82,10 +86,16 @@ const BENCH: &[Need] = &[
     ("bubblewrap", Program("bwrap")),
     ("git", Program("git")),
     ("socat", Program("socat")),
+    ("umoci", Program("umoci")),
+    ("time", Program("time")),
     ("runc", Program("runc")),
     ("crun", Program("crun")),
     ("busybox-static", Program("busybox")),
 ];
+
+/// Installing these would start a server that listens on every interface, so only the program of
+/// the same name is taken from each.
+const SERVERS: &[&str] = &["docker-registry"];
 
 impl Set {
     fn needs(self) -> &'static [Need] {
@@ -123,7 +133,12 @@ pub fn ensure(sets: &[Set]) -> Result<()> {
         "this system has no apt; install its equivalents of these Debian packages: {names}"
     );
     eprintln!("xtask: installing {names}");
-    apt::install(&packages).with_context(|| format!("run `apt-get install {names}` as root"))?;
+    let (servers, plain): (Vec<_>, Vec<_>) = packages.iter().partition(|it| SERVERS.contains(it));
+    if !plain.is_empty() {
+        let advice = || format!("run `apt-get install {}` as root", plain.join(" "));
+        apt::install(&plain).with_context(advice)?;
+    }
+    servers.into_iter().try_for_each(apt::install_program)?;
     let still = missing(sets).join(" ");
     ensure!(still.is_empty(), "files are missing from these packages; reinstall them: {still}");
     Ok(())

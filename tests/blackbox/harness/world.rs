@@ -113,6 +113,11 @@ impl World {
         Run::new(self, Some(&["policy"])).options(words)
     }
 
+    /// Any other subcommand of agentbox.
+    pub fn subcommand(&self, name: &str) -> Run<'_> {
+        Run::new(self, Some(&[name]))
+    }
+
     /// A command that the caller runs in the workspace with no sandbox: a fixture or a control.
     pub fn unconfined(&self) -> Run<'_> {
         Run::new(self, None)
