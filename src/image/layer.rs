@@ -297,7 +297,8 @@ mod tests {
         let mut archive = tar::Archive::new(&header.as_bytes()[..]);
         let mut entry = archive.entries().unwrap().next().unwrap().unwrap();
         let ration = &Cell::new(0);
-        let mut unpacker = Unpacker { dir: Path::new(""), ration, bytes: 0, name_bytes: 0, buffer: Vec::new() };
+        let mut unpacker =
+            Unpacker { dir: Path::new(""), ration, bytes: 0, name_bytes: 0, buffer: Vec::new() };
         assert!(unpacker.entry(999_999, &mut entry, Extensions::default()).is_ok());
         let error = unpacker.entry(1_000_000, &mut entry, Extensions::default()).err().unwrap();
         assert!(error.to_string().contains("1000000 entries"), "{error}");
