@@ -62,7 +62,7 @@ pub fn test(workspace: &Workspace) -> Result<()> {
     command.extend(["sh", "-c", include_str!("../guest/kubernetes")]);
 
     // The guest with systemd, whose cgroup driver the shipped configuration asks for.
-    let job = Job { programs: &programs, command: &command, time_limit: TIME_LIMIT };
+    let job = Job { label: None, programs: &programs, command: &command, time_limit: TIME_LIMIT };
     let status = GUESTS[0].run(workspace, &job)?;
     ensure!(status == 0, "the cluster's script exited with status {status}");
     Ok(())

@@ -1,8 +1,9 @@
 //! Runs the tests: all of them on this machine, then the black-box tests in each guest.
 
-use std::env;
+use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use anyhow::{Context as _, Result, ensure};
 
@@ -44,10 +45,22 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         stages.push(Stage::run("host".into(), || on_host(workspace, &agentbox, filter)));
     }
     if !options.host {
-        for guest in &guest::GUESTS {
-            let test = || in_guest(workspace, guest, &agentbox, &blackbox, filter);
-            stages.push(Stage::run(guest.to_string(), test));
+        // Before they part, since two would each try to install it.
+        if apt::is_available() {
+            setup::ensure(&[Set::Guest])?;
         }
+        // Each runs one test at a time, which keeps about one core busy.
+        let test = |guest: &Guest| {
+            Stage::run(guest.to_string(), || {
+                in_guest(workspace, guest, &agentbox, &blackbox, filter)
+            })
+        };
+        thread::scope(|scope| {
+            let running = guest::GUESTS.each_ref().map(|guest| scope.spawn(move || test(guest)));
+            stages.extend(
+                running.map(|guest| guest.join().unwrap_or_else(|panic| resume_unwind(panic))),
+            );
+        });
     }
 
     let may_skip = !options.guest && env::var_os("CI").is_none_or(|value| value.is_empty());
@@ -117,7 +130,9 @@ fn in_guest(
     let mut command = vec!["blackbox", "--test-threads=1", "--color=never"];
     command.extend(filter);
     let oci = agentbox.with_file_name("agentbox-oci");
+    let label = guest.to_string();
     let job = Job {
+        label: Some(&label),
         programs: &[("agentbox", agentbox), ("agentbox-oci", &oci), ("blackbox", blackbox)],
         command: &command,
         time_limit: GUEST_TIME_LIMIT,

@@ -103,9 +103,14 @@ fn corrupt_archives_are_refused(world: &World) {
         store.refuses(&packed, &["input.tar"]);
     }
     // Readers differ on where the entry after each of these starts.
-    for records in ["13 size=many\n", "10 size=0\n12 size=512\n", "8 a=b\nc\n12 size=512\n"] {
+    let ambiguous = [
+        ("13 size=many\n", "malformed"),
+        ("10 size=0\n12 size=512\n", "contradict"),
+        ("8 a=b\nc\n12 size=512\n", "size"),
+    ];
+    for (records, reason) in ambiguous {
         let layer = Layer::new().entry(EntryType::XHeader, "pax", records.as_bytes(), |_| ());
-        store.refuses(&layer.file("carrier", "").file("next", "").tar(), &["carrier", "size"]);
+        store.refuses(&layer.file("carrier", "").file("next", "").tar(), &["carrier", reason]);
     }
     let looping = Layer::new().symlink("a", "b").symlink("b", "a").file("a/file", "");
     store.refuses(&looping.tar(), &["a/file"]);

@@ -153,7 +153,8 @@ mod tests {
     fn the_job_gets_its_arguments_unchanged() {
         let awkward = "it's \"$HOME\" `id` \\ *\n";
         let command = ["printf", "%s", awkward];
-        let job = Job { programs: &[], command: &command, time_limit: Default::default() };
+        let job =
+            Job { label: None, programs: &[], command: &command, time_limit: Default::default() };
         let script = job_script(&GUESTS[0], &job);
         assert_eq!(Command::new("sh").args(["-c", &script]).read().unwrap(), awkward);
     }

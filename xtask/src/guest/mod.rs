@@ -58,6 +58,8 @@ pub struct Job<'a> {
     pub command: &'a [&'a str],
     /// Counted from the start of the boot.
     pub time_limit: Duration,
+    /// Goes before each line of its output, to tell that from another guest's.
+    pub label: Option<&'a str>,
 }
 
 /// The error for a guest that this system cannot provide, as opposed to one that broke.
@@ -81,6 +83,7 @@ pub struct Options {
 pub fn shell(workspace: &Workspace, options: &Options) -> Result<u8> {
     let agentbox = binaries::build(workspace)?;
     let job = Job {
+        label: None,
         programs: &[
             ("agentbox", &agentbox),
             ("agentbox-oci", &agentbox.with_file_name("agentbox-oci")),
@@ -104,7 +107,7 @@ impl Guest {
         let scratch = workspace.scratch()?;
         image::assemble(self, job, &kernel, &cache, scratch.path())
             .context("cannot assemble the guest")?;
-        qemu::boot(&cache, &kernel, scratch.path(), job.time_limit)
+        qemu::boot(&cache, &kernel, scratch.path(), job)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Runs QEMU, and reads the job's exit status back.
 
+use std::io::{BufRead as _, BufReader};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -7,6 +8,7 @@ use std::{fs, thread};
 
 use anyhow::{Context as _, Result, bail, ensure};
 
+use super::Job;
 use super::kernel::Kernel;
 use crate::apt;
 use crate::cache::Cache;
@@ -30,7 +32,7 @@ const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet panic=-1 mitigations=off no_
 const CONSOLE_LINES_SHOWN: usize = 40;
 
 /// Boots the images in `scratch`, streams the job's output to stdout and returns its exit status.
-pub fn boot(cache: &Cache, kernel: &Kernel, scratch: &Path, time_limit: Duration) -> Result<u8> {
+pub fn boot(cache: &Cache, kernel: &Kernel, scratch: &Path, job: &Job) -> Result<u8> {
     let mut qemu = command(cache)?
         .args(MACHINE.split_whitespace())
         .args(["-append", KERNEL_ARGUMENTS])
@@ -38,10 +40,22 @@ pub fn boot(cache: &Cache, kernel: &Kernel, scratch: &Path, time_limit: Duration
         .arg(&kernel.image)
         .current_dir(scratch)
         .stdin(Stdio::null())
+        .stdout(if job.label.is_some() { Stdio::piped() } else { Stdio::inherit() })
         .spawn()
         .context("cannot start QEMU")?;
 
-    let status = wait(&mut qemu, time_limit).and_then(|exit| {
+    let labelled = qemu.stdout.take().zip(job.label);
+    let exit = thread::scope(|scope| {
+        if let Some((output, label)) = labelled {
+            scope.spawn(move || {
+                for line in BufReader::new(output).split(b'\n').map_while(Result::ok) {
+                    println!("{label}: {}", String::from_utf8_lossy(&line).trim_end());
+                }
+            });
+        }
+        wait(&mut qemu, job.time_limit)
+    });
+    let status = exit.and_then(|exit| {
         ensure!(exit.success(), "QEMU failed ({exit})");
         let status = fs::read_to_string(scratch.join("status"))?;
         status.trim().parse().ok().context("the guest stopped without reporting a status")
