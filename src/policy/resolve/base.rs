@@ -51,8 +51,11 @@ pub(super) fn mounts(
             let writable = image.volumes().chain([user.home.clone()]);
             mounts.extend(writable.map(|dir| Mount::new(dir, MountKind::Unsealed)));
         }
-        None if has_tools_in_home => mounts.push(Mount::new(&host.real_home, MountKind::Unsealed)),
         None => {
+            // The first counts. Beneath a grant, only the second keeps the home private.
+            mounts.extend(
+                has_tools_in_home.then(|| Mount::new(&host.real_home, MountKind::Unsealed)),
+            );
             mounts.push(Mount::new(&host.real_home, MountKind::Tmpfs(Tmpfs::private_layer(memory))))
         }
     }

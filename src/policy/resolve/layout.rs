@@ -38,7 +38,7 @@ impl Layout {
 
     /// Adds a mount of the base system, unless a grant already decides what is at its target.
     pub(super) fn add_beneath(&mut self, mount: Mount) {
-        let is_private = matches!(mount.kind, MountKind::Tmpfs(_) | MountKind::Unsealed)
+        let is_private = matches!(mount.kind, MountKind::Tmpfs(_))
             || mount.as_bind().is_some_and(|bind| bind.access == Access::Private);
         let covered = match self.provider(&mount.target) {
             Some((target, _)) if target == mount.target => true,
