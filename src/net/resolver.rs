@@ -10,7 +10,7 @@ use std::{
 };
 
 use hickory_proto::{
-    op::{Message, MessageType, Query, ResponseCode},
+    op::{Message, MessageType, OpCode, Query, ResponseCode},
     rr::{self, RecordType},
 };
 use tokio::{
@@ -187,7 +187,9 @@ impl Resolver {
         let mut name = rr::Name::from_labels(name.as_str().split('.').map(str::as_bytes))
             .map_err(io::Error::other)?;
         name.set_fqdn(true);
-        let mut query = Message::query();
+        // The library's own generator opens /dev/random in a static binary, which the filter refuses.
+        let id = u16::from_ne_bytes(crate::sys::security::random()?);
+        let mut query = Message::new(id, MessageType::Query, OpCode::Query);
         query.metadata.recursion_desired = true;
         query.add_query(Query::query(name, kind));
         let mut result = Err(io::ErrorKind::NotFound.into());
