@@ -23,6 +23,16 @@ const CACHES: [&str; 6] = [
     ".cache/go-build",
 ];
 
+/// Shell text that empties `dir`, by replacing it where the kernel can: overlayfs marks a replaced
+/// directory with an attribute that tmpfs has only since Linux 6.6.
+pub fn empty_in_a_layer(dir: &str) -> String {
+    if std::env::var("AGENTBOX_TEST_GUEST").is_ok_and(|guest| guest == "plain") {
+        format!("rm {dir}/*")
+    } else {
+        format!("rm -r {dir}; mkdir {dir}")
+    }
+}
+
 fn caches_are_readable_and_writes_stay_private(world: &World) {
     for cache in CACHES {
         for file in ["changed", "removed", "tree/leaf"] {
@@ -31,10 +41,11 @@ fn caches_are_readable_and_writes_stay_private(world: &World) {
     }
     let snapshot = || world.on_host("cd; find . -printf '%p %s %m\\n' | sort");
     let before = snapshot();
+    let empty_tree = empty_in_a_layer("tree");
     let script = format!(
         "for cache in {}; do
-             cd ~/$cache; echo private >> changed; rm removed; rm -r tree
-             mkdir tree; echo new > partial; mv partial tree/whole; cat changed tree/*
+             cd ~/$cache; echo private >> changed; rm removed; {empty_tree}
+             echo new > partial; mv partial tree/whole; cat changed tree/*
          done",
         CACHES.join(" ")
     );

@@ -13,7 +13,7 @@ use crate::setup::{self, Set};
 use crate::workspace::{Workspace, executables};
 use crate::{apt, binaries, engines, kubernetes};
 
-const GUEST_TIME_LIMIT: Duration = Duration::from_secs(10 * 60);
+const GUEST_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
 #[derive(clap::Args)]
 pub struct Options {

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::BOTH;
 use super::image::Image;
 use super::layer::Layer;
+use crate::caches::empty_in_a_layer;
 use crate::harness::{CANARY, Test, World};
 
 pub fn tests() -> Vec<Test> {
@@ -142,10 +143,10 @@ fn home_and_volumes_are_writable_for_one_run(world: &World) {
     let store = world.stored();
     let script = "for file in ~/profile /data/nested/seed /absent/volume/new; do
             echo -n more >> $file; cat $file
-        done
-        rm -r /data/nested; mkdir /data/nested";
+        done";
+    let script = format!("{script}; {}", empty_in_a_layer("/data/nested"));
     for _ in 0..2 {
-        assert_eq!(world.run(&[], "app").sh(script).works(), "profile moreseed moremore");
+        assert_eq!(world.run(&[], "app").sh(&script).works(), "profile moreseed moremore");
     }
     store.assert_unchanged();
     world.run(&[], "app").sh("touch /home/other").fails_with("Read-only");
