@@ -2,6 +2,7 @@
 
 pub(crate) mod filter;
 pub(crate) mod image;
+mod label;
 mod mount;
 mod network;
 pub(crate) mod peer;
@@ -20,6 +21,7 @@ use std::{
 use serde::Serialize;
 
 pub(crate) use self::{
+    label::Label,
     mount::{Access, Audit, Bind, FileId, Mount, MountKind, Obeyed, Reader, Tmpfs},
     network::{AuditLog, Network, NetworkLevel, Pin, Published, Secret},
     units::{Cpus, Period, Size},

@@ -22,7 +22,11 @@ pub(crate) use self::{
     schema::schema,
     settings::Settings,
 };
-use crate::{error::Result, host::Host, plan::image::ImageRoot};
+use crate::{
+    error::Result,
+    host::Host,
+    plan::{Label, image::ImageRoot},
+};
 
 /// What a sandboxed command may do.
 ///
@@ -42,6 +46,10 @@ pub(crate) struct Layers {
     pub settings: Settings,
     /// Host files that shape this run or record it, and that the command must not change.
     pub guarded: Vec<UserPath>,
+    /// The name for the change set of a `cow` workspace.
+    pub change_set: Option<Label>,
+    /// Whether a change set of that name is to be continued, rather than refused.
+    pub resumes: bool,
     /// The image or tools that the settings name, once they have been found.
     #[serde(skip)]
     pub root: Option<Arc<ImageRoot>>,
@@ -52,7 +60,7 @@ impl From<file::Loaded> for Layers {
         Self {
             settings: loaded.settings,
             guarded: loaded.files.into_iter().map(|file| UserPath(file.path)).collect(),
-            root: None,
+            ..Self::default()
         }
     }
 }

@@ -44,7 +44,7 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
-    let Layers { settings, mut guarded, root } = layers;
+    let Layers { settings, mut guarded, root, .. } = layers;
     let settings = settings.with_defaults()?;
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
