@@ -42,5 +42,5 @@ pub use self::{
     error::{Error, ErrorKind},
     policy::Policy,
     report::{Changes, Denial, DenialKind, Enforced, Outcome, Report},
-    sandbox::{Child, Command, Stdio, init},
+    sandbox::{Child, Command, Sandbox, Stdio, init},
 };

@@ -293,6 +293,22 @@ pub(crate) mod os {
     ) -> Result<S::Ok, S::Error> {
         serializer.collect_seq(values.iter().map(|value| Borrowed(value.as_ref())))
     }
+
+    pub(crate) mod list {
+        use serde::Deserialize;
+
+        pub(crate) use super::serialize_list as serialize;
+        use super::{Deserializer, OsString};
+
+        #[derive(Deserialize)]
+        struct Owned(#[serde(with = "super")] OsString);
+
+        pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+            deserializer: D,
+        ) -> Result<Vec<OsString>, D::Error> {
+            Ok(Vec::<Owned>::deserialize(deserializer)?.into_iter().map(|owned| owned.0).collect())
+        }
+    }
 }
 
 #[cfg(test)]

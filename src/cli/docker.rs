@@ -43,7 +43,7 @@ const REFUSED: [(&[&str], &str, &str); 11] = [
     (
         &["-d", "--detach", "--restart"],
         "is for containers that outlive their caller",
-        "run it in the background of your shell, with --timeout",
+        "run it in the background of your shell, with --timeout, or use `agentbox start`",
     ),
     (
         &["-P", "--publish-all", "--expose"],

@@ -14,14 +14,14 @@ use crate::{
     error::{Error, Result, Step},
     host::Host,
     image,
-    plan::Plan,
+    plan::{Label, Plan},
     policy::{
-        self,
+        self, Layers,
         values::{Pull, UserPath},
     },
     report::{FAILURE_STATUS, Report},
     seccomp,
-    supervise::{self, Io},
+    supervise::{self, Io, named},
 };
 
 /// The command to run, as words or as shell text.
@@ -56,13 +56,16 @@ impl CommandLine {
 #[derive(Args)]
 #[command(
     args_override_self = true,
-    override_usage = "agentbox exec [OPTIONS] [--] COMMAND [ARG]...\n       agentbox exec [OPTIONS] -c 'SHELL TEXT'",
+    override_usage = "agentbox exec [OPTIONS] [--] COMMAND [ARG]...\n       agentbox exec [OPTIONS] -c 'SHELL TEXT'\n       agentbox exec --in NAME [--] COMMAND [ARG]...",
     after_help = "Exit status: the command's own; 124 timed out; 137 out of memory; 125 agentbox failed; \
                   126 not executable; 127 not found."
 )]
 pub(super) struct Exec {
     #[command(flatten)]
     command: CommandLine,
+    /// Run it in a sandbox that `agentbox start` has made, under that one's policy
+    #[arg(long = "in", value_name = "NAME", conflicts_with = "dry_run")]
+    sandbox: Option<Label>,
     #[command(flatten)]
     options: Options,
     #[command(flatten)]
@@ -122,9 +125,12 @@ impl Output {
 
 impl Exec {
     pub(super) fn run(self) -> Result<u8> {
-        let Self { command, mut options, output } = self;
+        let Self { command, sandbox, mut options, output } = self;
         let args = command.into_args(&mut options);
-        output.answer(Ok(options), args)
+        match sandbox {
+            Some(name) => output.answer(|output, host| output.call(&name, options, args, host)),
+            None => output.answer(|output, host| output.launch(options, args, host)),
+        }
     }
 }
 
@@ -139,41 +145,53 @@ impl Run {
                 .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
                 .step("close stdin")?;
         }
-        output.answer(options, words)
+        output.answer(|output, host| output.launch(options?, words, host))
     }
 }
 
 impl Output {
-    /// Runs the command, and tells of it or of why it could not be run.
-    fn answer(self, options: Result<Options>, args: Vec<OsString>) -> Result<u8> {
-        let output = self;
+    /// Tells of the result of `run`, if it has one, or of why it failed.
+    fn answer(self, run: impl FnOnce(&Self, &Host) -> Result<Option<Report>>) -> Result<u8> {
         let host = Host::observe();
         // Opened first, so that it can be guarded, and can tell of a failure to set up.
-        let report_path = output.report.as_deref().filter(|_| !output.dry_run);
-        let answer = match Answer::open(output.json, report_path, &host) {
+        let answer = match Answer::open(self.json, self.report_path(), &host) {
             Ok(answer) => answer,
-            Err(error) => return Answer { json: output.json, file: None }.fail(error),
+            Err(error) => return Answer { json: self.json, file: None }.fail(error),
         };
-        let planned =
-            options.and_then(|options| options.into_layers(&host)).and_then(|mut layers| {
-                if output.dry_run {
-                    layers.settings.pull = Some(Pull::Never);
-                }
-                image::attach(&mut layers, &host)?;
-                layers.guarded.extend(report_path.map(|path| UserPath(path.into())));
-                let plan = if output.dry_run { policy::plan } else { policy::plan_to_run };
-                plan(layers, args, &host)
-            });
-        let done = match planned {
-            Ok(plan) if output.dry_run => dry_run(&plan).map(|()| None),
-            Ok(plan) => execute(plan, &output).map(Some),
-            Err(error) => Err(error),
-        };
-        match done {
+        match run(&self, &host) {
             Ok(Some(report)) => answer.give(report),
             Ok(None) => Ok(0),
             Err(error) => answer.fail(error),
         }
+    }
+
+    fn report_path(&self) -> Option<&Path> {
+        self.report.as_deref().filter(|_| !self.dry_run)
+    }
+
+    fn launch(&self, options: Options, args: Vec<OsString>, host: &Host) -> Result<Option<Report>> {
+        let mut layers = options.for_one_command()?.into_layers(host)?;
+        layers.guarded.extend(self.report_path().map(|path| UserPath(path.into())));
+        if self.dry_run {
+            return dry_run(layers, args, host).map(|()| None);
+        }
+        image::attach(&mut layers, host)?;
+        execute(policy::plan_to_run(layers, args, host)?, self).map(Some)
+    }
+
+    fn call(
+        &self,
+        name: &Label,
+        options: Options,
+        args: Vec<OsString>,
+        host: &Host,
+    ) -> Result<Option<Report>> {
+        let options = options.into_call(args, host)?.ok_or_else(|| super::named::widening(name))?;
+        let report = named::call(name, options, self.io(), None)?;
+        if !self.json {
+            print::explain(&report);
+        }
+        Ok(Some(report))
     }
 }
 
@@ -221,7 +239,10 @@ impl Answer {
     }
 }
 
-fn dry_run(plan: &Plan) -> Result<()> {
+pub(super) fn dry_run(mut layers: Layers, args: Vec<OsString>, host: &Host) -> Result<()> {
+    layers.settings.pull = Some(Pull::Never);
+    image::attach(&mut layers, host)?;
+    let plan = policy::plan(layers, args, host)?;
     seccomp::for_command(&plan.seccomp, &seccomp::Extras::default())?;
-    print::pretty_json(plan)
+    print::pretty_json(&plan)
 }

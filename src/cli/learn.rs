@@ -61,7 +61,7 @@ impl Learn {
     pub(super) fn run(mut self, host: &Host) -> Result<u8> {
         let (extends, flags) = self.options.clone().into_name_and_settings(host);
         let args = self.command.into_args(&mut self.options);
-        let mut base = self.options.into_layers(host)?;
+        let mut base = self.options.for_one_command()?.into_layers(host)?;
         crate::image::attach(&mut base, host)?;
         let mut learner =
             Learner { host, base, args, learned: Settings::default(), doublings: BTreeMap::new() };
@@ -140,7 +140,7 @@ impl Learner<'_> {
 
             let before = to_toml(&self.learned)?;
             report.denials.iter().try_for_each(|denial| self.adopt(denial))?;
-            learn::tidy(&mut self.learned, &Explainer::new(&plan));
+            learn::tidy(&mut self.learned, &Explainer::new(&plan, &self.args));
             let is_settled = to_toml(&self.learned)? == before;
             // A debugger cannot trace what we are tracing, so it gets a last try without that.
             let may_debug =

@@ -4,6 +4,7 @@ mod docker;
 mod exec;
 mod image;
 mod learn;
+mod named;
 mod options;
 mod policy;
 mod print;
@@ -36,6 +37,12 @@ enum Command {
     Exec(Box<exec::Exec>),
     /// Run one command on an image, as `docker run` does
     Run(Box<exec::Run>),
+    /// Start a named sandbox, in which files and servers last from one `exec --in` to the next
+    Start(Box<named::Start>),
+    /// End named sandboxes
+    Stop(named::Stop),
+    /// List the named sandboxes
+    Ps(named::Ps),
     /// Import, pull, build, list and remove images
     Image(image::Image),
     /// List, show, check and learn policies
@@ -48,6 +55,7 @@ enum Command {
 pub fn main() -> ExitCode {
     sys::process::keep_heap();
     launcher::serve_if_asked();
+    launcher::appoint_self();
     let args: Vec<OsString> = env::args_os().collect();
     let result = match Cli::try_parse_from(&args) {
         Ok(cli) => run(cli.command),
@@ -63,6 +71,9 @@ fn run(command: Command) -> Result<u8> {
     match command {
         Command::Exec(exec) => exec.run(),
         Command::Run(run) => run.run(),
+        Command::Start(start) => start.run(),
+        Command::Stop(stop) => stop.run(),
+        Command::Ps(ps) => ps.run(),
         Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {

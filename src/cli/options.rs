@@ -13,7 +13,7 @@ use crate::{
     host::Host,
     plan::{Cpus, NetworkLevel, Period, Size, Tier, reference::Reference},
     policy::{
-        Layers, Settings, file,
+        CallOptions, Layers, Settings, file,
         network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
         values::{
             Capability, Count, EnvVar, FromOs, Pull, Scratch, Syscall, Tool, Ulimit, User,
@@ -144,6 +144,9 @@ struct Limits {
     /// Time from SIGTERM to SIGKILL [default: 5s]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     stop_timeout: Option<Period>,
+    /// How long a named sandbox lives, up to 24h [default: 1h]
+    #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
+    lifetime: Option<Period>,
     /// How much of each stream --json keeps [default: 1m]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     max_output: Option<Size>,
@@ -240,6 +243,29 @@ impl Options {
         Ok(layers)
     }
 
+    /// Fails if they ask for what only a named sandbox has.
+    pub(super) fn for_one_command(self) -> Result<Self> {
+        match self.limits.lifetime {
+            Some(_) => Err(Error::input("--lifetime is for `start` and `mcp`")
+                .with_remedy("limit one command with --timeout")),
+            None => Ok(self),
+        }
+    }
+
+    /// These options for a call into a named sandbox. `None` if one of them shapes a sandbox.
+    pub(super) fn into_call(
+        mut self,
+        args: Vec<OsString>,
+        host: &Host,
+    ) -> Result<Option<CallOptions>> {
+        // A call has no entrypoint anyway.
+        self.process.entrypoint.take_if(|entrypoint| entrypoint.is_empty());
+        match self.policy {
+            Some(_) => Ok(None),
+            None => CallOptions::new(self.into_settings(host), args, host),
+        }
+    }
+
     /// What a policy file would extend, and say, to mean the same as these options.
     pub(super) fn into_name_and_settings(self, host: &Host) -> (String, Settings) {
         (file::chosen_name(self.policy.as_deref(), host), self.into_settings(host))
@@ -274,6 +300,7 @@ impl Options {
             (limits.memory, limits.cpus, limits.pids_limit, limits.ulimit);
         (to.timeout, to.stop_timeout, to.max_output) =
             (limits.timeout, limits.stop_timeout, limits.max_output);
+        to.lifetime = limits.lifetime;
 
         let from_here = |file: &UserPath| {
             UserPath(file.expand(&host.home, host.cwd.as_deref().unwrap_or(Path::new(""))))

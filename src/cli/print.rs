@@ -71,6 +71,7 @@ fn sentence(denial: &Denial) -> String {
     let Denial { target, rule, count, .. } = denial;
     let what = match (denial.kind, target.as_str()) {
         (DenialKind::Limit, "timeout") => "timed out".to_owned(),
+        (DenialKind::Limit, "lifetime") => "the sandbox's lifetime is over".to_owned(),
         (DenialKind::Limit, "memory") => "out of memory".to_owned(),
         (DenialKind::Limit, "pids") => "reached the limit on processes".to_owned(),
         (DenialKind::Limit, _) => format!("{target} is full"),

@@ -18,7 +18,7 @@ use rustix::{
 
 use crate::{
     error::{Error, Result, Step, describe},
-    plan::{Process, Rlimit, variable_name},
+    plan::{Invocation, Rlimit, variable_name},
     seccomp::{self, Extras},
     sys::{
         self,
@@ -37,9 +37,10 @@ pub(crate) struct Program {
     token: [u64; 2],
 }
 
-/// A program as a sandbox's reaper starts it.
+/// How a sandbox's reaper starts a program.
 pub(crate) struct Command {
-    program: Program,
+    rlimits: Vec<Rlimit>,
+    token: [u64; 2],
     /// The number of cores to bind it to.
     cores: Option<u64>,
     /// The filter that hands refusals to a listener, and the one that answers them itself.
@@ -94,7 +95,7 @@ fn bind_to_cores(count: u64) -> rustix::io::Result<()> {
 }
 
 impl Program {
-    pub(crate) fn new(process: &Process, rlimits: Vec<Rlimit>, token: [u64; 2]) -> Result<Self> {
+    pub(crate) fn new(process: &Invocation, rlimits: Vec<Rlimit>, token: [u64; 2]) -> Result<Self> {
         let name =
             process.args.first().ok_or_else(|| Error::input("there is no command to run"))?;
         Ok(Self {
@@ -163,40 +164,45 @@ impl Program {
 
 impl Command {
     pub(crate) fn new(
-        process: &Process,
         rlimits: Vec<Rlimit>,
         cores: Option<u64>,
         mut filter: seccomp::Program,
         extras: &Extras,
-    ) -> Result<Self> {
+    ) -> Self {
         let plain_filter = filter.to_bytes();
         filter.notify_refusals();
-        Ok(Self {
-            program: Program::new(process, rlimits, extras.token)?,
+        Self {
+            rlimits,
+            token: extras.token,
             cores,
             notifying_filter: filter.to_bytes(),
             plain_filter,
             is_traced: !extras.traced.is_empty(),
-        })
+        }
     }
 
-    pub(crate) fn with_variables(self, variables: &[String]) -> Result<Self> {
-        Ok(Self { program: self.program.with_variables(variables)?, ..self })
+    pub(crate) fn program(&self, invocation: &Invocation) -> Result<Program> {
+        Program::new(invocation, self.rlimits.clone(), self.token)
+    }
+
+    /// For a parent of many commands, which would otherwise each get cores of their own.
+    pub(crate) fn bind_us_to_cores(&mut self) -> Result<()> {
+        self.cores.take().map_or(Ok(()), bind_to_cores).step("bind the sandbox to its cores")
     }
 
     /// Starts the command in a process group of its own, in the foreground of a terminal on stdin.
     ///
     /// Until it executes, the child shares our memory and descriptors. So it can hand back the
     /// listener or a failure without a system call, which its filter might refuse.
-    pub(crate) fn spawn(&self, has_terminal: bool) -> Result<Spawned> {
+    pub(crate) fn spawn(&self, program: &Program, has_terminal: bool) -> Result<Spawned> {
         let mut listener = None;
         let mut failure = None;
         let pid = sys::process::vfork(0, &mut || {
-            failure = Some(match self.confine(has_terminal, &mut listener) {
-                Ok(()) => Failure::Execute(self.program.execute()),
+            failure = Some(match self.confine(program, has_terminal, &mut listener) {
+                Ok(()) => Failure::Execute(program.execute()),
                 Err(failure) => failure,
             });
-            sys::process::exit_with_token(1, self.program.token)
+            sys::process::exit_with_token(1, self.token)
         })
         .step("start the command's process")?;
         match failure {
@@ -204,8 +210,7 @@ impl Command {
             Some(Failure::Step(step, cause)) => Err(cause).step(step),
             Some(Failure::Execute(cause)) => Ok(Spawned::NotExecuted {
                 errno: cause.raw_os_error().unwrap_or(libc::ENOEXEC),
-                program_exists: self
-                    .program
+                program_exists: program
                     .candidates
                     .iter()
                     .any(|path| Path::new(OsStr::from_bytes(path.as_bytes())).exists()),
@@ -213,11 +218,19 @@ impl Command {
         }
     }
 
-    fn confine(&self, has_terminal: bool, listener: &mut Option<OwnedFd>) -> Result<(), Failure> {
+    fn confine(
+        &self,
+        program: &Program,
+        has_terminal: bool,
+        listener: &mut Option<OwnedFd>,
+    ) -> Result<(), Failure> {
         fn failed<E: Into<io::Error>>(step: &'static str) -> impl FnOnce(E) -> Failure {
             move |cause| Failure::Step(step, cause.into())
         }
 
+        // Unlike PID 1, a call's keeper can be killed from inside, and its time limit with it.
+        process::set_parent_process_death_signal(Some(process::Signal::KILL))
+            .map_err(failed("arm the parent-death signal"))?;
         process::setpgid(None, None).map_err(failed("start a process group"))?;
         if has_terminal {
             // SIGTTOU is still blocked, as this call needs.
@@ -227,7 +240,7 @@ impl Command {
         if let Some(count) = self.cores {
             bind_to_cores(count).map_err(failed("bind the command to its cores"))?;
         }
-        self.program.set_limits().map_err(failed("set a resource limit"))?;
+        program.set_limits().map_err(failed("set a resource limit"))?;
         if self.is_traced {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }

@@ -7,14 +7,52 @@ use rustix::{
     process::ioctl_tiocsctty,
     pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
-    termios::{OptionalActions, Termios, Winsize, tcsetattr, tcsetwinsize},
+    termios::{
+        ControlModes, InputModes, LocalModes, OptionalActions, OutputModes,
+        SpecialCodeIndex as Key, Termios, Winsize, tcgetattr, tcsetattr, tcsetwinsize,
+    },
 };
+use serde::{Deserialize, Serialize};
+
+#[rustfmt::skip]
+const KEYS: [Key; 16] = [
+    Key::VINTR, Key::VQUIT, Key::VERASE, Key::VKILL, Key::VEOF, Key::VTIME, Key::VMIN, Key::VSTART,
+    Key::VSTOP, Key::VSUSP, Key::VEOL, Key::VREPRINT, Key::VDISCARD, Key::VWERASE, Key::VLNEXT, Key::VEOL2,
+];
 
 /// The state in which the terminal starts.
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Settings {
-    pub modes: Option<Termios>,
-    pub size: Winsize,
+    /// The input, output, control and local modes, and the value of each of [`KEYS`].
+    modes: Option<([u32; 4], [u8; KEYS.len()])>,
+    /// Rows, columns, and both in pixels.
+    size: [u16; 4],
+}
+
+impl Settings {
+    pub(crate) fn new(modes: Option<&Termios>, size: Winsize) -> Self {
+        let plain = |modes: &Termios| {
+            let (input, output) = (modes.input_modes.bits(), modes.output_modes.bits());
+            let flags = [input, output, modes.control_modes.bits(), modes.local_modes.bits()];
+            (flags, KEYS.map(|key| modes.special_codes[key]))
+        };
+        let size = [size.ws_row, size.ws_col, size.ws_xpixel, size.ws_ypixel];
+        Self { modes: modes.map(plain), size }
+    }
+
+    fn apply(&self, terminal: &OwnedFd) -> rustix::io::Result<()> {
+        if let Some(([input, output, control, local], keys)) = self.modes {
+            let mut modes = tcgetattr(terminal)?;
+            modes.input_modes = InputModes::from_bits_retain(input);
+            modes.output_modes = OutputModes::from_bits_retain(output);
+            modes.control_modes = ControlModes::from_bits_retain(control);
+            modes.local_modes = LocalModes::from_bits_retain(local);
+            KEYS.into_iter().zip(keys).for_each(|(key, value)| modes.special_codes[key] = value);
+            tcsetattr(terminal, OptionalActions::Now, &modes)?;
+        }
+        let [ws_row, ws_col, ws_xpixel, ws_ypixel] = self.size;
+        tcsetwinsize(terminal, Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel })
+    }
 }
 
 pub(crate) struct Pty {
@@ -41,10 +79,7 @@ pub(crate) fn open(settings: &Settings) -> io::Result<Pty> {
     unlockpt(&master)?;
     // From the master, not by a path that something else could occupy.
     let slave = ioctl_tiocgptpeer(&master, flags)?;
-    if let Some(modes) = &settings.modes {
-        tcsetattr(&slave, OptionalActions::Now, modes)?;
-    }
-    tcsetwinsize(&slave, settings.size)?;
+    settings.apply(&slave)?;
     ioctl_tiocsctty(&slave)?;
     Ok(Pty { master, slave })
 }

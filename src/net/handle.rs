@@ -144,23 +144,30 @@ impl Gateway {
         let _ = self.channel.send(&ToGateway::Finish);
     }
 
-    /// Cuts off what is still leaving, and returns what it adds to the report.
-    pub(crate) fn conclude(self) -> (Result<()>, impl FnOnce(&mut Report)) {
+    /// Adds to the result of a call what has been found since the last one.
+    pub(crate) fn report(&self, report: &mut Report) -> Result<()> {
+        self.channel.send(&ToGateway::Report).map_err(|_| self.failure())?;
+        self.add_findings(report)
+    }
+
+    /// Cuts off what is still leaving, and adds what has been found to the report.
+    pub(crate) fn conclude(self, report: &mut Report) -> Result<()> {
         // Not a message: one that a finished gateway left unread would reset the channel.
-        let _ = rustix::net::shutdown(&self.channel, rustix::net::Shutdown::Write);
+        self.channel.say_no_more();
+        self.add_findings(report)
+    }
+
+    fn add_findings(&self, report: &mut Report) -> Result<()> {
         let heard =
             if self.channel.is_readable_within(PATIENCE) { self.hear() } else { Err(died()) };
-        let (result, findings) = match heard {
-            Ok(FromGateway::Finished(findings)) => (Ok(()), findings),
-            other => (Err(other.err().unwrap_or_else(died)), Default::default()),
+        report.audit_log = self.log.kept().map(|path| path.to_string_lossy().into_owned());
+        let (FromGateway::Findings(findings) | FromGateway::Finished(findings)) = heard? else {
+            return Err(died());
         };
-        let audit_log = self.log.kept().map(|path| path.to_string_lossy().into_owned());
-        (result, move |report: &mut Report| {
-            let (denials, warnings) = findings.into_denials_and_warnings();
-            report.denials.extend(denials);
-            report.warnings.extend(warnings);
-            report.audit_log = audit_log;
-        })
+        let (denials, warnings) = findings.into_denials_and_warnings();
+        report.denials.extend(denials);
+        report.warnings.extend(warnings);
+        Ok(())
     }
 }
 

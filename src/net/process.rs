@@ -52,6 +52,8 @@ use crate::{
 pub(super) enum ToGateway {
     /// Comes with one descriptor for each entry.
     Doors(Vec<Door>),
+    /// Asks for the findings so far.
+    Report,
     /// The sandbox is gone. What it sent may go on leaving until the channel ends.
     Finish,
 }
@@ -60,6 +62,7 @@ pub(super) enum ToGateway {
 pub(super) enum FromGateway {
     Ready { stand_ins: Vec<String>, trusted: Option<String> },
     Failed(Error),
+    Findings(Findings),
     Finished(Findings),
 }
 
@@ -160,17 +163,29 @@ async fn obey(
     };
     loop {
         next_order().await?;
-        let Some((ToGateway::Doors(doors), sockets)) = channel.receive_with()? else { break };
-        for (door, socket) in doors.into_iter().zip(sockets) {
-            open(context, door, socket, &mut published)?;
+        match channel.receive_with()? {
+            Some((ToGateway::Doors(doors), sockets)) => {
+                for (door, socket) in doors.into_iter().zip(sockets) {
+                    open(context, door, socket, &mut published)?;
+                }
+            }
+            Some((ToGateway::Report, _)) => {
+                judge_waiting().await;
+                channel.send(&FromGateway::Findings(context.journal.take_findings()))?;
+            }
+            Some((ToGateway::Finish, _)) | None => break,
         }
     }
     context.is_closing.send_replace(true);
-    // Twice: for the listeners to take what is waiting, and for those connections to be judged.
-    tokio::task::yield_now().await;
-    tokio::task::yield_now().await;
+    judge_waiting().await;
     flush::finish(context, next_order()).await;
     Ok(())
+}
+
+/// Yields twice: for the listeners to take what is waiting, and for those connections to be judged.
+async fn judge_waiting() {
+    tokio::task::yield_now().await;
+    tokio::task::yield_now().await;
 }
 
 fn open(

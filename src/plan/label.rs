@@ -17,6 +17,10 @@ impl Label {
     pub(crate) fn generate() -> Result<Self> {
         Ok(Self(hexadecimal(&random::<6>().step("get random bytes")?)))
     }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
 }
 
 impl FromStr for Label {

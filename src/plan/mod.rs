@@ -18,7 +18,7 @@ use std::{
     sync::Arc,
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
     label::Label,
@@ -230,6 +230,9 @@ pub(crate) struct Plan<L = Limits> {
     pub strict: bool,
     /// Observe refused accesses to files too.
     pub explain: bool,
+    /// For a sandbox that stays and takes calls, how long. Its process then has no arguments.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub lifetime: Option<Period>,
     pub process: Process,
     pub namespaces: Vec<Namespace>,
     pub hostname: String,
@@ -264,6 +267,7 @@ impl Plan<resources::Allotment> {
             strict: false,
             explain: false,
             has_toolchains: false,
+            lifetime: None,
             process,
             namespaces: Vec::new(),
             hostname: String::new(),
@@ -331,7 +335,22 @@ pub(crate) struct Process {
     pub attributes: setup::Attributes,
 }
 
+/// The part of a process in which calls into one sandbox may differ.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Invocation {
+    #[serde(with = "text::os::list")]
+    pub args: Vec<OsString>,
+    #[serde(with = "text::os::list")]
+    pub env: Vec<OsString>,
+    #[serde(with = "text::os")]
+    pub cwd: PathBuf,
+}
+
 impl Process {
+    pub(crate) fn invocation(&self) -> Invocation {
+        Invocation { args: self.args.clone(), env: self.env.clone(), cwd: self.cwd.clone() }
+    }
+
     /// Adds `NAME=VALUE`, unless the name has a value already.
     pub(crate) fn set_default(&mut self, variable: OsString) {
         if !self.env.iter().any(|known| variable_name(known) == variable_name(&variable)) {

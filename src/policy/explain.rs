@@ -64,6 +64,7 @@ pub(crate) struct Attempt {
 
 pub(crate) struct Explainer<'a> {
     plan: &'a Plan,
+    args: Vec<OsString>,
     mounts: BTreeMap<&'a Path, &'a MountKind>,
     host: Host,
     secrets: Secrets,
@@ -87,13 +88,14 @@ pub(crate) fn guarded(path: &Path, guard: &Path) -> Denial {
 }
 
 impl<'a> Explainer<'a> {
-    pub(crate) fn new(plan: &'a Plan) -> Self {
+    pub(crate) fn new(plan: &'a Plan, args: &[OsString]) -> Self {
         let host = Host::observe();
         // A link that goes in last gives way to what is there.
         let mounts =
             plan.mounts.iter().rev().map(|mount| (mount.target.as_path(), &mount.kind)).collect();
         Self {
             plan,
+            args: args.to_vec(),
             mounts,
             secrets: Secrets::find(&host).with_settings(),
             hidden: plan.hidden.iter().filter_map(|path| paths::real(path).ok()).collect(),
@@ -162,7 +164,7 @@ impl<'a> Explainer<'a> {
                     .starts_with(|c: char| c.is_alphanumeric() || "/._-".contains(c))
             })
         };
-        self.plan.process.args.iter().any(|arg| {
+        self.args.iter().any(|arg| {
             spellings
                 .iter()
                 .any(|name| !name.is_empty() && is_whole_in(&arg.to_string_lossy(), name))

@@ -16,9 +16,9 @@ use std::{ffi::OsStr, path::PathBuf, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
-use self::values::UserPath;
+use self::values::{FromOs, UserPath};
 pub(crate) use self::{
-    resolve::{create_output, plan, plan_to_run},
+    resolve::{call::CallOptions, create_output, plan, plan_to_run},
     schema::schema,
     settings::Settings,
 };
@@ -50,6 +50,8 @@ pub(crate) struct Layers {
     pub change_set: Option<Label>,
     /// Whether a change set of that name is to be continued, rather than refused.
     pub resumes: bool,
+    /// Whether the sandbox stays and takes calls, rather than running one command.
+    pub stays: bool,
     /// The image or tools that the settings name, once they have been found.
     #[serde(skip)]
     pub root: Option<Arc<ImageRoot>>,
@@ -78,6 +80,15 @@ impl Policy {
     /// Reads the text of a policy file.
     pub fn from_toml(text: &str) -> Result<Self> {
         file::load_text(text, &Host::observe()).map(|loaded| Self(loaded.into()))
+    }
+
+    /// The builder's methods cannot fail, so their paths are checked here.
+    pub(crate) fn checked_layers(&self) -> Result<Layers> {
+        let filesystem = &self.0.settings.filesystem;
+        for path in [&filesystem.read, &filesystem.write, &filesystem.hide].into_iter().flatten() {
+            UserPath::from_os(path.0.as_os_str())?;
+        }
+        Ok(self.0.clone())
     }
 
     /// Lets the command read a host path, as `--ro` does.

@@ -84,6 +84,8 @@ table! {
         timeout: Option<Period>,
         /// Time from SIGTERM to SIGKILL.
         stop_timeout: Option<Period>,
+        /// How long a named sandbox lives. `timeout` is then the limit of each call.
+        lifetime: Option<Period>,
         /// How much of each captured stream is kept.
         max_output: Option<Size>,
         /// Limits of each process, as `NAME=SOFT[:HARD]`.

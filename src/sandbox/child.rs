@@ -39,12 +39,11 @@ pub struct Child {
 }
 
 impl Child {
-    pub(super) fn once_started(
-        launcher: process::Child,
-        channel: Channel,
+    pub(super) fn new(
+        (launcher, channel): (process::Child, Channel),
         [stdin, stdout, stderr]: [Option<OwnedFd>; 3],
-    ) -> Result<Self> {
-        let mut child = Self {
+    ) -> Self {
+        Self {
             stdin: stdin.map(Into::into),
             stdout: stdout.map(Into::into),
             stderr: stderr.map(Into::into),
@@ -52,9 +51,16 @@ impl Child {
             channel,
             sending: Mutex::new(()),
             result: None,
-        };
-        child.result = child.hear().transpose()?.map(Ok);
-        Ok(child)
+        }
+    }
+
+    pub(super) fn once_started(mut self) -> Result<Self> {
+        self.result = self.hear().transpose()?.map(Ok);
+        Ok(self)
+    }
+
+    pub(super) fn channel(&self) -> &Channel {
+        &self.channel
     }
 
     /// The launcher's next word: the result, or `None` when the command has started.

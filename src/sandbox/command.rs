@@ -2,7 +2,6 @@
 
 use std::{
     ffi::{OsStr, OsString},
-    os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -11,17 +10,18 @@ use rustix::stdio::{stderr, stdin, stdout};
 
 use super::{
     Child, Stdio,
-    launcher::{self, Request},
+    launcher::{self, Request, Task},
+    pending::Pending,
 };
 use crate::{
     error::{Error, Result, Step},
+    plan::Label,
     policy::{
         Layers, Policy,
         values::{self, EnvVar, FromOs},
     },
     report::Report,
     supervise::Io,
-    sys::channel::Channel,
 };
 
 /// A command to run in a sandbox, built in the manner of [`std::process::Command`].
@@ -39,6 +39,8 @@ use crate::{
 #[derive(Clone, Debug)]
 pub struct Command {
     args: Vec<OsString>,
+    /// The named sandbox that it is to run in, with its workspace.
+    within: Option<(Label, PathBuf)>,
     policy: Policy,
     env: Vec<EnvVar>,
     timeout: Option<Duration>,
@@ -53,6 +55,7 @@ impl Command {
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Self {
             args: vec![program.as_ref().into()],
+            within: None,
             policy: Policy::default(),
             env: Vec::new(),
             timeout: None,
@@ -61,6 +64,10 @@ impl Command {
             stdout: Stdio::inherit(),
             stderr: Stdio::inherit(),
         }
+    }
+
+    pub(super) fn within(name: &Label, workspace: &Path, program: &OsStr) -> Self {
+        Self { within: Some((name.clone(), workspace.into())), ..Self::new(program) }
     }
 
     /// Adds an argument.
@@ -74,7 +81,7 @@ impl Command {
         self
     }
 
-    /// Sets what the command may do.
+    /// Sets what the command may do. In a [`Sandbox`](crate::Sandbox), that is settled already.
     pub fn policy(&mut self, policy: &Policy) -> &mut Self {
         self.policy = policy.clone();
         self
@@ -92,7 +99,8 @@ impl Command {
         self
     }
 
-    /// Sets the workspace, which is otherwise this program's current directory.
+    /// Sets the workspace, which is otherwise this program's current directory. In a
+    /// [`Sandbox`](crate::Sandbox), sets only the directory in which the command starts.
     pub fn current_dir(&mut self, dir: impl AsRef<Path>) -> &mut Self {
         self.current_dir = Some(dir.as_ref().into());
         self
@@ -124,26 +132,38 @@ impl Command {
         self.launch(
             [self.stdin.as_ref().unwrap_or(&Stdio::inherit()), &self.stdout, &self.stderr],
             false,
-        )
+        )?
+        .once_started()
     }
 
     /// Runs the command to its end, and captures its output in the report.
     pub fn output(&self) -> Result<Report> {
+        self.launch_capturing()?.wait()
+    }
+
+    /// As [`output`](Self::output), for any asynchronous runtime. The command starts at once, and
+    /// dropping the future kills it.
+    ///
+    /// ```no_run
+    /// # async fn example() -> Result<(), agentbox::Error> {
+    /// let report = agentbox::Command::new("make").output_async().await?;
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn output_async(&self) -> impl Future<Output = Result<Report>> + Send + use<> {
+        let pending = self.launch_capturing().and_then(Pending::new);
+        async { pending?.await }
+    }
+
+    fn launch_capturing(&self) -> Result<Child> {
         let null = Stdio::null();
-        self.launch([self.stdin.as_ref().unwrap_or(&null), &null, &null], true)?.wait()
+        self.launch([self.stdin.as_ref().unwrap_or(&null), &null, &null], true)
     }
 
     fn layers(&self) -> Result<Layers> {
         self.args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
-        let mut layers = self.policy.0.clone();
+        let mut layers = self.policy.checked_layers()?;
         let settings = &mut layers.settings;
-        for path in
-            [&settings.filesystem.read, &settings.filesystem.write, &settings.filesystem.hide]
-                .into_iter()
-                .flatten()
-        {
-            values::UserPath::from_os(path.0.as_os_str())?;
-        }
         for variable in &self.env {
             if EnvVar::from_os(&variable.to_os())?.name != variable.name {
                 return Err(Error::input(format!(
@@ -151,6 +171,9 @@ impl Command {
                     variable.name.display()
                 )));
             }
+        }
+        if let (Some(_), Some(dir)) = (&self.within, &self.current_dir) {
+            settings.process.workdir = Some(values::UserPath::from_os(dir.as_os_str())?);
         }
         settings.process.env.extend(self.env.iter().cloned());
         if let Some(timeout) = self.timeout {
@@ -161,28 +184,20 @@ impl Command {
     }
 
     fn launch(&self, [input, output, errors]: [&Stdio; 3], capture: bool) -> Result<Child> {
-        let request = Request { layers: self.layers()?, io: Io { capture, terminal: false } };
+        let io = Io { capture, terminal: false };
+        let here = self.current_dir.as_deref().unwrap_or(Path::new("."));
+        let (task, dirs) = match &self.within {
+            Some((name, workspace)) => (Task::Call(name.clone(), io), [workspace, Path::new("/")]),
+            None => (Task::Run(io), [here, here]),
+        };
+        let request = Request { layers: self.layers()?, task };
         let open = |stdio: &Stdio, own, is_input| {
             stdio.open(own, is_input).step("open the command's stdio")
         };
         let (input, our_input) = open(input, stdin(), true)?;
         let (output, our_output) = open(output, stdout(), false)?;
         let (errors, our_errors) = open(errors, stderr(), false)?;
-        let (channel, launchers_end) = Channel::pair().step("create a socket pair")?;
-
-        let workspace = self.current_dir.as_deref().unwrap_or(Path::new("."));
-        let launcher = launcher::command(workspace)?
-            .args(&self.args)
-            .current_dir(workspace)
-            .stdin(OwnedFd::from(launchers_end))
-            .stdout(output)
-            .stderr(errors)
-            .spawn()
-            .step(format_args!("start the sandbox's launcher in {}", workspace.display()))?;
-        // A launcher that stops listening has left its reason on the channel.
-        let _ = channel
-            .send(&launcher::RELEASE)
-            .and_then(|()| channel.send_with(&request, &[input.as_fd()]));
-        Child::once_started(launcher, channel, [our_input, our_output, our_errors])
+        let launcher = launcher::start(&request, &self.args, dirs, [input, output, errors])?;
+        Ok(Child::new(launcher, [our_input, our_output, our_errors]))
     }
 }

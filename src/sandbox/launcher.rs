@@ -4,7 +4,10 @@ use std::{
     env,
     ffi::OsString,
     io,
-    os::{fd::AsFd, unix::process::CommandExt},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::process::CommandExt,
+    },
     path::{Path, PathBuf},
     process,
     sync::atomic::{AtomicBool, Ordering},
@@ -15,9 +18,10 @@ use serde::{Deserialize, Serialize};
 use crate::{
     error::{Error, Result, Step},
     host::{Host, dirs},
-    policy::{self, Layers},
+    plan::Label,
+    policy::{self, CallOptions, Layers},
     report::{FAILURE_STATUS, Report},
-    supervise::{self, Io, Notice},
+    supervise::{self, Io, Notice, named},
     sys::channel::Channel,
 };
 
@@ -25,7 +29,7 @@ use crate::{
 const NAME: &str = "agentbox-launcher";
 
 /// Both sides must be of one release, since their messages are not a stable format.
-pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
 
 static PROGRAM_IS_LAUNCHER: AtomicBool = AtomicBool::new(false);
 
@@ -33,7 +37,15 @@ static PROGRAM_IS_LAUNCHER: AtomicBool = AtomicBool::new(false);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
     pub layers: Layers,
-    pub io: Io,
+    pub task: Task,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    Run(Io),
+    /// Supervises a named sandbox, for as long as the channel is open.
+    Start(Label),
+    Call(Label, Io),
 }
 
 /// Lets this program supervise its own sandboxes. Call it first thing in `main`.
@@ -55,6 +67,11 @@ pub fn init() {
     PROGRAM_IS_LAUNCHER.fetch_or(has_one_thread, Ordering::Relaxed);
 }
 
+/// For a program that has called [`serve_if_asked`] before it had threads.
+pub(crate) fn appoint_self() {
+    PROGRAM_IS_LAUNCHER.store(true, Ordering::Relaxed);
+}
+
 pub(crate) fn serve_if_asked() {
     let mut args = env::args_os();
     if args.next().is_some_and(|name| name == NAME) {
@@ -67,12 +84,14 @@ pub(crate) fn serve_if_asked() {
 fn serve(args: Vec<OsString>) -> io::Result<()> {
     let channel = Channel::from(io::stdin().as_fd().try_clone_to_owned()?);
     channel.send(&match supervise(&channel, args) {
-        Ok(report) => Notice::Finished(Box::new(report)),
+        Ok(Some(report)) => Notice::Finished(Box::new(report)),
+        Ok(None) => return Ok(()),
         Err(error) => Notice::Failed(error),
     })
 }
 
-fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Report> {
+/// Returns the result, unless the caller has had it already.
+fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Option<Report>> {
     let release: Option<String> = channel.receive().step("hear the caller")?;
     if release.as_deref() != Some(RELEASE) {
         return Err(Error::setup(format!(
@@ -90,15 +109,62 @@ fn supervise(channel: &Channel, args: Vec<OsString>) -> Result<Report> {
         .step("take the command's stdin")?;
     drop(fds);
     let (mut layers, host) = (request.layers, Host::observe());
-    crate::image::attach(&mut layers, &host)?;
-    supervise::run(&mut policy::plan_to_run(layers, args, &host)?, request.io, Some(channel))
+    match request.task {
+        Task::Run(io) => {
+            crate::image::attach(&mut layers, &host)?;
+            supervise::run(&mut policy::plan_to_run(layers, args, &host)?, io, Some(channel))
+                .map(Some)
+        }
+        Task::Start(name) => named::serve(&name, layers, &host, &Embedder(channel)).map(|()| None),
+        Task::Call(name, io) => {
+            let options = CallOptions::new(layers.settings, args, &host)?.ok_or_else(|| {
+                Error::input("a command in a named sandbox cannot have a policy of its own")
+                    .with_remedy("give the policy to Sandbox::start")
+            })?;
+            named::call(&name, options, io, Some(channel)).map(Some)
+        }
+    }
 }
 
-/// A command that starts a launcher for a sandbox whose workspace is `workspace`.
-pub(super) fn command(workspace: &Path) -> Result<process::Command> {
-    let mut command = process::Command::new(find(workspace)?);
-    command.arg0(NAME);
-    Ok(command)
+/// The program that embeds the library, as the owner of a named sandbox.
+struct Embedder<'a>(&'a Channel);
+
+impl named::Owner for Embedder<'_> {
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.as_fd())
+    }
+
+    fn on_ready(&self, _: &named::Listed, warnings: Vec<String>) -> Result<()> {
+        self.0.send(&Notice::Started).and_then(|()| self.0.send(&warnings)).step("reach the caller")
+    }
+
+    fn on_end(&self, report: &Report) {
+        // A caller that has gone wants no result.
+        let _ = self.0.send(&Notice::Finished(Box::new(report.clone())));
+    }
+}
+
+/// Starts a launcher in `dir`, with its stdio, and hands it the request. The program is not taken
+/// from `workspace`.
+pub(super) fn start(
+    request: &Request,
+    args: &[OsString],
+    [workspace, dir]: [&Path; 2],
+    [input, output, errors]: [OwnedFd; 3],
+) -> Result<(process::Child, Channel)> {
+    let (channel, launchers_end) = Channel::pair().step("create a socket pair")?;
+    let launcher = process::Command::new(find(workspace)?)
+        .arg0(NAME)
+        .args(args)
+        .current_dir(dir)
+        .stdin(OwnedFd::from(launchers_end))
+        .stdout(output)
+        .stderr(errors)
+        .spawn()
+        .step(format_args!("start the sandbox's launcher in {}", dir.display()))?;
+    // A launcher that stops listening has left its reason on the channel.
+    let _ = channel.send(&RELEASE).and_then(|()| channel.send_with(request, &[input.as_fd()]));
+    Ok((launcher, channel))
 }
 
 fn find(workspace: &Path) -> Result<PathBuf> {

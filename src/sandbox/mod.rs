@@ -6,6 +6,8 @@
 mod child;
 mod command;
 pub(crate) mod launcher;
+mod named;
+mod pending;
 mod stdio;
 
-pub use self::{child::Child, command::Command, launcher::init, stdio::Stdio};
+pub use self::{child::Child, command::Command, launcher::init, named::Sandbox, stdio::Stdio};

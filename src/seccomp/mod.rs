@@ -86,9 +86,26 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program>
     Ok(program)
 }
 
+/// What a reaper does besides reaping.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Duties {
+    pub traces: bool,
+    pub lends_sockets: bool,
+    /// It searches `/proc` for its descendants, and accounts for them.
+    pub keeps_a_call: bool,
+}
+
 /// The filter under which the reaper runs once the command has started.
-pub(crate) fn for_reaper(traces: bool, lends_sockets: bool) -> Program {
+pub(crate) fn for_reaper(Duties { traces, lends_sockets, keeps_a_call }: Duties) -> Program {
     let mut program = Program::from_bytes(REAPER);
+    if keeps_a_call {
+        use libc::{
+            SYS_fcntl, SYS_getdents64, SYS_getpid, SYS_getrusage, SYS_openat2, SYS_pread64,
+        };
+        let calls =
+            [SYS_fcntl, SYS_getdents64, SYS_getpid, SYS_getrusage, SYS_openat2, SYS_pread64];
+        program.allow_first(calls.into_iter().map(native));
+    }
     if lends_sockets {
         // A debug build checks each descriptor that it closes.
         program.allow_first([libc::SYS_socket, libc::SYS_fcntl].into_iter().map(native));

@@ -46,12 +46,23 @@ pub(super) struct Auditor<'a> {
     /// By the clock that stamps files, in seconds and nanoseconds.
     began: (i64, i64),
     warnings: BTreeSet<String>,
+    /// The warnings that earlier calls have been given.
+    told: BTreeSet<String>,
+}
+
+fn now() -> (i64, i64) {
+    let now = clock_gettime(ClockId::RealtimeCoarse);
+    (now.tv_sec, now.tv_nsec)
 }
 
 impl<'a> Auditor<'a> {
     pub(super) fn new(audit: &'a Audit) -> Self {
-        let now = clock_gettime(ClockId::RealtimeCoarse);
-        Self { audit, began: (now.tv_sec, now.tv_nsec), warnings: BTreeSet::new() }
+        Self { audit, began: now(), warnings: BTreeSet::new(), told: BTreeSet::new() }
+    }
+
+    /// What has changed up to now, while no command ran, is the user's doing.
+    pub(super) fn begin(&mut self) {
+        self.began = now();
     }
 
     /// Checks the few paths that git is known to look at. Cheap enough to repeat during the run.
@@ -83,7 +94,8 @@ impl<'a> Auditor<'a> {
         }
     }
 
-    pub(super) fn finish(mut self, run_time: Duration) -> Vec<String> {
+    /// Checks everything, after a run or a call, and returns what is new.
+    pub(super) fn check(&mut self, run_time: Duration) -> Vec<String> {
         self.check_absent(|_| true);
         let budget =
             DIRECTORIES_SEARCHED + run_time.as_micros() / RUN_TIME_PER_DIRECTORY.as_micros();
@@ -101,7 +113,8 @@ impl<'a> Auditor<'a> {
                 self.check_metadata(root, false);
             }
         }
-        self.warnings.into_iter().collect()
+        let warnings = std::mem::take(&mut self.warnings).into_iter();
+        warnings.filter(|warning| self.told.insert(warning.clone())).collect()
     }
 
     /// Warns of files that git has failed to update, and returns the submodules. `git status` enters

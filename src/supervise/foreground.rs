@@ -11,7 +11,8 @@ use std::{
 use rustix::event::PollFlags;
 
 use super::{
-    Io, REAPER_PATIENCE,
+    Io,
+    course::REAPER_PATIENCE,
     signals::{Received, Signals},
     streams::{Stream, Streams},
     wait,

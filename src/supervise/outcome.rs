@@ -1,73 +1,111 @@
 //! Decides a run's outcome from how the command ended and why.
 
-use std::{io, time::Duration};
+use std::{ffi::OsString, io, time::Duration};
 
 use crate::{
-    error::{Error, ErrorKind, describe},
-    plan::Plan,
-    report::{Denial, Outcome, Report},
+    error::{Error, describe},
+    plan::{Period, Plan, Size},
+    report::{Denial, FAILURE_STATUS, Outcome, Report},
     text::{inert, shell_word},
     tier::{End, Summary},
 };
 
 /// Why the supervisor ended a run. The first cause stands, however the command then ends.
+#[derive(Clone)]
 pub(super) enum Cause {
-    TimedOut,
-    OutOfMemory,
+    TimedOut(Period),
+    /// The lifetime of a named sandbox is over.
+    Outlived(Period),
+    OutOfMemory(Size),
     Cancelled,
     /// A signal came when only the output was left to pass on.
     Signaled(i32),
     Failed(Error),
 }
 
+impl Cause {
+    /// Makes this the outcome, unless an earlier cause is.
+    pub(super) fn overrule(self, report: &mut Report) {
+        use Outcome::{Exited, NotExecutable, NotFound, Signaled};
+        if !matches!(report.outcome, Exited | Signaled | NotExecutable | NotFound) {
+            return;
+        }
+        let too_short = |limit: &str, period: Period| match period.doubled() {
+            Some(longer) => {
+                Denial::limit(limit).fixed_by(&format!("--{limit}"), longer.to_string())
+            }
+            None => Denial::limit(limit),
+        };
+        report.error = None;
+        let denial;
+        (report.outcome, report.exit_code, denial) = match self {
+            Self::TimedOut(period) => (Outcome::TimedOut, 124, Some(too_short("timeout", period))),
+            Self::Outlived(period) => (Outcome::TimedOut, 124, Some(too_short("lifetime", period))),
+            Self::OutOfMemory(limit) => {
+                let more = limit.doubled().to_string();
+                (
+                    Outcome::OutOfMemory,
+                    137,
+                    Some(Denial::limit("memory").fixed_by("--memory", more)),
+                )
+            }
+            Self::Cancelled => (Outcome::Cancelled, 143, None),
+            Self::Signaled(signal) => {
+                report.signal.get_or_insert(signal);
+                (Signaled, 128 + signal, None)
+            }
+            Self::Failed(error) => {
+                report.error = Some(error.to_string());
+                (Outcome::RuntimeFailed, FAILURE_STATUS.into(), None)
+            }
+        };
+        report.denials.splice(..0, denial);
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Ending {
     pub cause: Option<Cause>,
     pub end: Option<End>,
+    /// What was to be run.
+    pub program: Option<OsString>,
 }
 
 impl Ending {
-    pub(super) fn into_report(self, plan: &Plan, summary: Summary, wall_time: Duration) -> Report {
-        let limits = &plan.limits;
-        let over = |outcome, status, denial| Report {
-            denials: vec![denial],
-            ..Report::new(outcome, status)
+    pub(super) fn has_failed(&self) -> bool {
+        self.program.is_some() && !matches!(self.end, Some(End::Exited(0)))
+    }
+
+    pub(super) fn report(&self, plan: &Plan, summary: Summary, wall_time: Duration) -> Report {
+        let mut report = match self.end {
+            Some(End::Exited(status)) => Report::new(Outcome::Exited, status),
+            Some(End::Signaled(signal)) => Report::new(Outcome::Signaled, 128 + signal),
+            Some(End::NotExecuted { errno, program_exists }) => {
+                not_executed(plan, self.program.as_ref(), errno, program_exists)
+            }
+            None => Report::new(Outcome::Signaled, 128 + libc::SIGKILL),
         };
-        let mut report = match (self.cause, self.end) {
-            (Some(Cause::TimedOut), _) => {
-                let fixed = limits.timeout.doubled().map(|longer| {
-                    Denial::limit("timeout").fixed_by("--timeout", longer.to_string())
-                });
-                over(Outcome::TimedOut, 124, fixed.unwrap_or_else(|| Denial::limit("timeout")))
-            }
-            (Some(Cause::OutOfMemory), _) => {
-                let more = limits.memory.doubled().to_string();
-                over(Outcome::OutOfMemory, 137, Denial::limit("memory").fixed_by("--memory", more))
-            }
-            (Some(Cause::Cancelled), _) => Report::new(Outcome::Cancelled, 143),
-            (Some(Cause::Failed(error)), _) => error.with_kind(ErrorKind::Runtime).into(),
-            (Some(Cause::Signaled(signal)), _) | (None, Some(End::Signaled(signal))) => {
-                Report { signal: Some(signal), ..Report::new(Outcome::Signaled, 128 + signal) }
-            }
-            (None, Some(End::Exited(status))) => Report::new(Outcome::Exited, status),
-            (None, Some(End::NotExecuted { errno, program_exists })) => {
-                not_executed(plan, errno, program_exists)
-            }
-            (None, None) => {
-                Error::runtime("the sandbox's first process was killed from outside").into()
-            }
-        };
+        let killed =
+            || Cause::Failed(Error::runtime("the sandbox's first process was killed from outside"));
+        if let Some(cause) = self.cause.clone().or_else(|| self.end.is_none().then(killed)) {
+            cause.overrule(&mut report);
+        }
+        self.add_to(&mut report, wall_time);
+        report.tier = plan.tier.to_string();
+        report.cpu_ms = milliseconds(summary.usage.cpu_time);
+        report.peak_memory_bytes = summary.usage.peak_memory;
+        report.enforced = Some(summary.enforced);
+        report.denials.extend(summary.denials);
+        report.warnings = summary.warnings;
+        report
+    }
+
+    /// Adds what holds whatever the outcome is.
+    pub(super) fn add_to(&self, report: &mut Report, wall_time: Duration) {
         if let Some(End::Signaled(signal)) = self.end {
             report.signal = Some(signal);
         }
-        report.tier = plan.tier.to_string();
         report.wall_ms = milliseconds(wall_time);
-        report.cpu_ms = milliseconds(summary.cpu_time);
-        report.peak_memory_bytes = summary.peak_memory;
-        report.enforced = Some(summary.enforced);
-        report.denials.extend(summary.denials);
-        report.warnings = plan.warnings.iter().cloned().chain(summary.warnings).collect();
-        report
     }
 }
 
@@ -75,8 +113,13 @@ fn milliseconds(duration: Duration) -> f64 {
     (duration.as_secs_f64() * 1e6).round() / 1e3
 }
 
-fn not_executed(plan: &Plan, errno: i32, program_exists: bool) -> Report {
-    let program = plan.process.args.first().map(shell_word).unwrap_or_default();
+fn not_executed(
+    plan: &Plan,
+    program: Option<&OsString>,
+    errno: i32,
+    program_exists: bool,
+) -> Report {
+    let program = program.map(shell_word).unwrap_or_default();
     let cause = describe(&io::Error::from_raw_os_error(errno));
     let (outcome, status, message) = match errno {
         libc::ENOENT if let Some(image) = &plan.image => {

@@ -6,13 +6,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::{buffer::spare_capacity, event::PollFlags, io::Errno};
+use rustix::{
+    buffer::spare_capacity,
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+};
 
 use super::capture::Capture;
 use crate::sys::interrupt::Interrupter;
 
 /// What a pipe holds by default.
 pub(super) const CHUNK: usize = 64 * 1024;
+
+/// What an unprivileged process can make a pipe hold.
+const LARGEST_PIPE: u64 = 1 << 20;
 
 pub(super) enum Sink {
     Caller(BorrowedFd<'static>),
@@ -27,6 +34,8 @@ pub(super) struct Output {
     /// Why the caller's end stopped taking output, if not by being closed.
     pub error: Option<io::Error>,
     pending: Vec<u8>,
+    /// Once the command has ended while others may write on: the count at which reading stops.
+    end: Option<u64>,
 }
 
 pub(super) fn is_transient(error: &io::Error) -> bool {
@@ -35,7 +44,7 @@ pub(super) fn is_transient(error: &io::Error) -> bool {
 
 impl Output {
     pub(super) fn new(source: Option<OwnedFd>, sink: Sink) -> Self {
-        Self { source, sink, bytes: 0, error: None, pending: Vec::new() }
+        Self { source, sink, bytes: 0, error: None, pending: Vec::new(), end: None }
     }
 
     pub(super) fn is_stalled(&self) -> bool {
@@ -45,6 +54,7 @@ impl Output {
     pub(super) fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
         match &self.sink {
             Sink::Caller(sink) if self.is_stalled() => Some((*sink, PollFlags::OUT)),
+            _ if self.end.is_some_and(|end| self.bytes >= end) => None,
             _ => self.source.as_ref().map(|source| (source.as_fd(), PollFlags::IN)),
         }
     }
@@ -86,6 +96,19 @@ impl Output {
             Ok(0) | Err(_) => self.source = None,
             Ok(count) => self.bytes += count as u64,
         }
+        self.end = self.end.map(|end| if self.is_readable() { end } else { self.bytes });
+    }
+
+    /// Whether a read would return at once. Polling makes a terminal take in what is on its way.
+    fn is_readable(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| {
+            poll(&mut [PollFd::new(source, PollFlags::IN)], Some(&Timespec::default())) != Ok(0)
+        })
+    }
+
+    /// Reads on only until the first pause, and no more than can have been written by now.
+    pub(super) fn cut_short(&mut self) {
+        self.end = Some(self.bytes + if self.is_readable() { LARGEST_PIPE } else { 0 });
     }
 
     pub(super) fn abandon(&mut self) {

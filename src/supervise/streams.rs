@@ -165,6 +165,11 @@ impl Streams {
         }
     }
 
+    /// For when the command has ended, and what it left in the background keeps its output open.
+    pub(super) fn cut_short(&mut self) {
+        self.outputs.iter_mut().for_each(Output::cut_short);
+    }
+
     pub(super) fn abandon(&mut self) {
         self.outputs.iter_mut().for_each(Output::abandon);
     }
@@ -179,19 +184,23 @@ impl Streams {
         })
     }
 
-    pub(super) fn fill(self, report: &mut Report) {
+    /// Returns the ends of the output that have not been closed.
+    pub(super) fn fill(self, report: &mut Report) -> Vec<OwnedFd> {
+        let mut still_open = Vec::new();
         let fields = [
             (&mut report.stdout, &mut report.stdout_bytes),
             (&mut report.stderr, &mut report.stderr_bytes),
         ];
         for (output, (text, bytes)) in self.outputs.into_iter().zip(fields) {
             *bytes = output.bytes;
+            still_open.extend(output.source);
             if let Sink::Capture(capture) = output.sink {
                 let (captured, is_truncated) = capture.into_text();
                 *text = captured;
                 report.truncated |= is_truncated;
             }
         }
+        still_open
     }
 }
 

@@ -48,10 +48,7 @@ impl Terminal {
 
     pub(super) fn settings(&self) -> TerminalSettings {
         // In the background, the modes are those of the shell's line editor.
-        TerminalSettings {
-            modes: self.original.clone().filter(|_| is_in_foreground()),
-            size: size(),
-        }
+        TerminalSettings::new(self.original.as_ref().filter(|_| is_in_foreground()), size())
     }
 
     fn key(&self, index: SpecialCodeIndex) -> Option<u8> {

@@ -109,6 +109,29 @@ impl Channel {
         let _ = self.0.shutdown(Shutdown::Both);
     }
 
+    /// Ends the stream in one direction, so that an answer can still come.
+    pub(crate) fn say_no_more(&self) {
+        // It fails only if the other end has gone first.
+        let _ = self.0.shutdown(Shutdown::Write);
+    }
+
+    /// For a peer that may stall: a message that takes longer than this to pass is an error.
+    pub(crate) fn bound_waits(&self, patience: Duration) -> io::Result<()> {
+        self.0.set_read_timeout(Some(patience)).and(self.0.set_write_timeout(Some(patience)))
+    }
+
+    /// The PID and uid of whoever connected. The PID is 0 if our namespace has none for it.
+    pub(crate) fn peer(&self) -> io::Result<(i32, u32)> {
+        const SIZE: libc::socklen_t = 12;
+        let (mut peer, mut size) = (libc::ucred { pid: 0, uid: 0, gid: 0 }, SIZE);
+        let (level, name) = (libc::SOL_SOCKET, libc::SO_PEERCRED);
+        // SAFETY: `peer` is a live value of three 32-bit integers, which is the size that is passed.
+        super::check(unsafe {
+            libc::getsockopt(self.0.as_raw_fd(), level, name, (&raw mut peer).cast(), &raw mut size)
+        })?;
+        Ok((peer.pid, peer.uid))
+    }
+
     /// Whether [`Self::receive`] would return at once.
     pub(crate) fn is_readable(&self) -> bool {
         self.is_readable_within(Duration::ZERO)

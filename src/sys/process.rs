@@ -222,15 +222,24 @@ pub(crate) fn reap(pid: Pid) -> io::Result<Reaped> {
         }
     }
     // SAFETY: a successful `wait4` fills it.
-    let usage = unsafe { usage.assume_init() };
+    let (cpu_time, largest_resident_bytes) = time_and_memory(unsafe { usage.assume_init() });
+    Ok(Reaped { status: ExitStatus::from_raw(status), cpu_time, largest_resident_bytes })
+}
+
+/// The CPU time of all the children that have been reaped, and the largest one's resident bytes.
+pub(crate) fn usage_of_children() -> io::Result<(Duration, u64)> {
+    let mut usage = MaybeUninit::<libc::rusage>::uninit();
+    // SAFETY: the pointer is to a live value of the right type.
+    check(unsafe { libc::getrusage(libc::RUSAGE_CHILDREN, usage.as_mut_ptr()) })?;
+    // SAFETY: a successful call fills it.
+    Ok(time_and_memory(unsafe { usage.assume_init() }))
+}
+
+fn time_and_memory(usage: libc::rusage) -> (Duration, u64) {
     let duration = |time: libc::timeval| {
         Duration::from_micros((time.tv_sec * 1_000_000 + time.tv_usec).cast_unsigned())
     };
-    Ok(Reaped {
-        status: ExitStatus::from_raw(status),
-        cpu_time: duration(usage.ru_utime) + duration(usage.ru_stime),
-        largest_resident_bytes: usage.ru_maxrss.cast_unsigned() * 1024,
-    })
+    (duration(usage.ru_utime) + duration(usage.ru_stime), usage.ru_maxrss.cast_unsigned() * 1024)
 }
 
 /// Waits until a child stops. One that exits instead is left for its usual reaping.
@@ -252,6 +261,21 @@ pub(crate) fn close_all_from(first: u32, keep: &[BorrowedFd]) -> io::Result<()> 
             check(unsafe { libc::syscall(libc::SYS_close_range, next, bound - 1, 0) })?;
         }
         next = next.max(bound.saturating_add(1));
+    }
+    Ok(())
+}
+
+/// Closes what the caller leaked to us. Our own descriptors are all close-on-exec.
+pub(crate) fn close_inherited() -> io::Result<()> {
+    let names = std::fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
+    let names = names.collect::<io::Result<Vec<_>>>()?;
+    for fd in names.iter().filter_map(|name| name.to_str()?.parse::<c_int>().ok()) {
+        // SAFETY: neither call takes a pointer, and nothing of ours owns such a descriptor.
+        unsafe {
+            if fd > 2 && libc::fcntl(fd, libc::F_GETFD) == 0 {
+                libc::close(fd);
+            }
+        }
     }
     Ok(())
 }

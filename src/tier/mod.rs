@@ -1,4 +1,6 @@
 //! The tiers. Each launches a plan, and tells the supervisor what becomes of it.
+//!
+//! A plan with a lifetime has no command. Its sandbox stays, and runs one for each call.
 
 mod container;
 pub(crate) mod gated;
@@ -13,9 +15,9 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::container::{Running, Source};
 pub(crate) use crate::confine::terminal::Settings as TerminalSettings;
 use crate::{
-    error::Result,
+    error::{Error, Result},
     net::Door,
-    plan::{Plan, Tier},
+    plan::{Invocation, Plan, Tier},
     report::{Denial, Enforced},
 };
 
@@ -25,7 +27,37 @@ pub(crate) enum Stdio {
     Terminal(TerminalSettings),
 }
 
-/// What the supervisor asks of a running sandbox.
+impl Stdio {
+    /// What a message says of it, and the descriptors that go with that.
+    pub(crate) fn into_parts(self) -> (Option<TerminalSettings>, Vec<OwnedFd>) {
+        match self {
+            Self::Pipes(pipes) => (None, pipes.into()),
+            Self::Terminal(settings) => (Some(settings), Vec::new()),
+        }
+    }
+
+    pub(crate) fn from_parts(
+        terminal: Option<TerminalSettings>,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Self> {
+        let pipes = || fds.try_into().ok().map(Self::Pipes);
+        (terminal.map(Self::Terminal).or_else(pipes))
+            .ok_or_else(|| Error::setup("the call came without its stdio"))
+    }
+}
+
+/// One command in a sandbox that stays.
+pub(crate) struct Call {
+    pub invocation: Invocation,
+    pub stdio: Stdio,
+    /// Whatever becomes of the supervisor, the call ends itself after this long.
+    pub expiry: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct CallId(pub u64);
+
+/// What the supervisor asks of a running sandbox, or of one call and its descendants.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum Order {
     Signal(i32, Recipient),
@@ -49,6 +81,7 @@ pub(crate) enum End {
     NotExecuted { errno: i32, program_exists: bool },
 }
 
+/// What happens to a sandbox, or to one call.
 pub(crate) enum Event {
     Started {
         terminal: Option<OwnedFd>,
@@ -58,17 +91,22 @@ pub(crate) enum Event {
     Stopped,
     Ended(End),
     OutOfMemory,
-    /// The sandbox ended itself, because the supervisor slept through the time limit.
+    /// It ended itself, because the supervisor slept through the time limit.
     Expired,
-    /// No process is left.
+    /// No process is left, or of a call none for which its result has to wait.
     Gone,
 }
 
-/// What a finished sandbox used, and what held it.
-pub(crate) struct Summary {
-    pub out_of_memory: bool,
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub(crate) struct Usage {
     pub cpu_time: Duration,
     pub peak_memory: u64,
+}
+
+/// What a finished sandbox or call used, and what held it.
+pub(crate) struct Summary {
+    pub out_of_memory: bool,
+    pub usage: Usage,
     pub enforced: Enforced,
     pub denials: Vec<Denial>,
     pub warnings: Vec<String>,

@@ -46,25 +46,37 @@ pub(super) fn variables(
         // Git's search for the repository would stop where the workspace's file system ends.
         variables.insert("GIT_DISCOVERY_ACROSS_FILESYSTEM".into(), "1".into());
     }
-    let mut chosen = Vec::new();
+    variables.extend(chosen(settings, host)?);
+    // The gateway sets these, to stand-ins.
+    variables.retain(|name, _| !is_secret(name, settings));
+    Ok(assignments(variables))
+}
+
+fn is_secret(name: &OsStr, settings: &Settings) -> bool {
+    settings.network.secrets.iter().any(|secret| *name == *secret.0.variable)
+}
+
+/// The variables that the settings name, each with its last value.
+pub(super) fn chosen(settings: &Settings, host: &Host) -> Result<BTreeMap<OsString, OsString>> {
+    let mut from_files = Vec::new();
     for file in &settings.process.env_files {
         let file = file.expand(&host.home, Path::new(""));
-        chosen.extend(
+        from_files.extend(
             parse_file(&own_files::read_input(&file, "env file", host)?)
                 .map_err(|error| error.within(file.display()))?,
         );
     }
-    // The gateway sets these, to stand-ins.
-    let is_secret =
-        |name: &OsStr| settings.network.secrets.iter().any(|secret| *name == *secret.0.variable);
-    variables.retain(|name, _| !is_secret(name));
-    let chosen = chosen.iter().chain(&settings.process.env);
-    for EnvVar { name, value } in chosen.filter(|variable| !is_secret(&variable.name)) {
-        if let Some(value) = value.clone().or_else(|| env::var_os(name)) {
-            variables.insert(name.clone(), value);
-        }
-    }
-    Ok(variables.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))).collect())
+    // A secret's value is not even read, so that no copy is left for the sandbox to inherit.
+    let named =
+        from_files.iter().chain(&settings.process.env).filter(|it| !is_secret(&it.name, settings));
+    let with_value = |EnvVar { name, value }: &EnvVar| {
+        Some((name.clone(), value.clone().or_else(|| env::var_os(name))?))
+    };
+    Ok(named.filter_map(with_value).collect())
+}
+
+pub(super) fn assignments(variables: BTreeMap<OsString, OsString>) -> Vec<OsString> {
+    variables.into_iter().map(|(name, value)| [name, value].join(OsStr::new("="))).collect()
 }
 
 /// The caller's `PATH`, less what the sandbox cannot see, so that a name finds the same program.

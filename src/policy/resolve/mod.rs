@@ -1,6 +1,7 @@
 //! Turns a policy and the facts of the host into a plan.
 
 mod base;
+pub(super) mod call;
 mod checkout;
 mod env;
 mod filesystem;
@@ -44,11 +45,12 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
-    let Layers { settings, mut guarded, root, .. } = layers;
+    let Layers { settings, mut guarded, root, stays, .. } = layers;
     let settings = settings.with_defaults()?;
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
-    let args = process::command(&settings, image, args)?;
+    let args = if stays { Vec::new() } else { process::command(&settings, image, args)? };
+    let lifetime = stays.then(|| defaulted(settings.limits.lifetime, "limits.lifetime"));
     guarded.extend(settings.process.env_files.iter().chain(&settings.process.seccomp).cloned());
     // The next run would execute whatever the command put in its place.
     guarded.extend(std::env::current_exe().map(values::UserPath));
@@ -72,6 +74,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         tier: settings.tier.unwrap_or_default(),
         strict: settings.strict.unwrap_or_default(),
         explain: settings.explain.unwrap_or_default(),
+        lifetime: lifetime.transpose()?,
         seccomp: seccomp(&settings, &capabilities.names(), host, &mut warnings)?,
         process: Process {
             args,

@@ -47,9 +47,13 @@ pub(super) fn command(
         _ if !args.is_empty() => Ok(args),
         Some(_) => Err(Error::input("there is no command to run, and the image has none")
             .with_remedy("give one after the image's name")),
-        None => Err(Error::input("there is no command to run")
-            .with_remedy("give one after `--`, or shell text with -c")),
+        None => Err(no_command()),
     }
+}
+
+pub(super) fn no_command() -> Error {
+    Error::input("there is no command to run")
+        .with_remedy("give one after `--`, or shell text with -c")
 }
 
 pub(super) fn hostname(settings: &Settings) -> Result<&str> {

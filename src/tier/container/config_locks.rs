@@ -37,7 +37,7 @@ impl<'a> ConfigLocks<'a> {
     }
 
     /// `was_replaced` tells of a configuration that git changed from outside, with success.
-    pub(super) fn into_denials(self, was_replaced: impl Fn(&Path) -> bool) -> Vec<Denial> {
+    pub(super) fn denials(&self, was_replaced: impl Fn(&Path) -> bool) -> Vec<Denial> {
         let fired: BTreeSet<_> =
             if self.0.is_empty() { BTreeSet::new() } else { dnotify::take_fired().collect() };
         let refused = self.0.iter().filter(|(config, watches)| {

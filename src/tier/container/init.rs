@@ -1,7 +1,6 @@
 //! The sandbox's first process: confines itself step by step, then starts the command.
 
 use std::{
-    convert::Infallible,
     io,
     os::fd::{AsFd, OwnedFd},
     time::Instant,
@@ -14,32 +13,28 @@ use rustix::{
 };
 
 use super::{
-    protocol::{FromInit, Handle, ToInit},
-    reaper::Reaper,
+    confined::{self, Confined, install_stdio},
+    protocol::{FromInit, Handle, ToInit, hand_over},
+    reaper::Post,
     sentry::{self, Sentry},
     tracer::Tracer,
 };
 use crate::{
     confine::{
         cgroup::Cgroups,
-        command::{Command, Spawned},
+        command::Command,
         entry::{self, Launcher},
         identity::HostUser,
         landlock::{Abi, Fence, Rules},
         namespaces,
         procfs::Procfs,
         rootfs::{self, Rootfs},
-        terminal,
     },
-    error::{Error, ErrorKind, Result, Step},
+    error::{Error, Result, Step},
     net::{self, inside::Doors},
     plan::{Namespace, Plan},
-    sys::{
-        self,
-        channel::{Channel, MAX_DESCRIPTORS},
-        net::PendingNetwork,
-    },
-    tier::{End, Stdio},
+    sys::{self, channel::Channel, net::PendingNetwork},
+    tier::Stdio,
 };
 
 const NETWORK_STEP: &str = "create a network namespace";
@@ -57,52 +52,19 @@ pub(super) struct Init<'a> {
     pub expiry: Instant,
 }
 
-/// What `init` keeps once it is confined.
-struct Confined {
-    command: Command,
-    tracer: Option<Tracer>,
-    terminal: Option<OwnedFd>,
-    socket_requests: Option<Channel>,
-    warnings: Vec<String>,
-    expiry: Instant,
-}
-
 impl Init<'_> {
     /// When this process exits, the kernel kills every other one in the sandbox.
     pub(super) fn run(self, channel: &Channel) -> ! {
         // Unwinding would run the supervisor's destructors here.
         std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
-        let Err(error) = self.serve(channel);
-        // If this fails the supervisor is gone, and nobody is left to tell.
-        let _ = channel.send(&FromInit::Failed(error));
-        sys::process::exit(1)
-    }
-
-    fn serve(self, channel: &Channel) -> Result<Infallible> {
-        let Confined { command, tracer, terminal, socket_requests, warnings, expiry } =
-            self.confine(channel)?;
-        // What is left is the supervisor's, and whatever the caller leaked.
-        let channels = socket_requests.iter().chain([channel]).map(AsFd::as_fd);
-        let keep: Vec<_> = terminal.iter().map(AsFd::as_fd).chain(channels).collect();
-        sys::process::close_all_from(3, &keep).step("close the caller's descriptors")?;
-
-        let (pid, listener) = match command.spawn(terminal.is_some())? {
-            Spawned::Running { pid, listener } => (pid, listener),
-            Spawned::NotExecuted { errno, program_exists } => {
-                let end = End::NotExecuted { errno, program_exists };
-                channel.send(&FromInit::Ended(end)).step("reach the supervisor")?;
-                sys::process::exit(0)
+        confined::serve(channel, || {
+            let plan = self.plan;
+            let confined = self.confine(channel)?;
+            match plan.lifetime {
+                None => confined.run(Post::Init, &plan.process.invocation(), channel),
+                Some(_) => confined.dispatch(channel),
             }
-        };
-        let supervise = || {
-            hand_over(channel, listener.map(|fd| (Handle::Listener, fd)).into_iter().collect())?;
-            channel.send(&FromInit::Started { warnings }).step("reach the supervisor")?;
-            // The command's stdio should close when it says so. The terminal stays open till the
-            // end, or the supervisor would take a pause in its use for that end.
-            sys::process::close_all_from(0, &keep).step("close the command's stdio")?;
-            Reaper::new(channel, pid, tracer, socket_requests.as_ref(), expiry)?.run()
-        };
-        supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+        })
     }
 
     /// Every step but those that only the command's own process takes.
@@ -128,7 +90,8 @@ impl Init<'_> {
         let Steps { doors, terminal, mut warnings, .. } = steps;
         warnings.extend(warning);
         Ok(Confined {
-            command: command.with_variables(&doors.variables)?,
+            command,
+            variables: doors.variables,
             socket_requests: doors.requests,
             tracer,
             terminal,
@@ -179,7 +142,7 @@ impl Launcher for Steps<'_> {
         let mut handles = open_windows(plan, root, self.channel)?;
         handles.extend(self.doors.sockets.drain(..).map(|(door, fd)| (Handle::Door(door), fd)));
         let installed = self.stdio.take().map(|stdio| install_stdio(stdio, &mut handles));
-        self.terminal = installed.transpose().step("set up the command's stdio")?.flatten();
+        self.terminal = installed.transpose()?.flatten();
         hand_over(self.channel, handles)
     }
 }
@@ -211,32 +174,4 @@ fn open_windows(plan: &Plan, root: Rootfs, channel: &Channel) -> Result<Vec<(Han
     }
     handles.push((Handle::Proc, root.proc));
     Ok(handles)
-}
-
-/// Puts the command's stdio on descriptors 0 to 2. Returns its terminal, if it has one.
-fn install_stdio(
-    stdio: Stdio,
-    handles: &mut Vec<(Handle, OwnedFd)>,
-) -> io::Result<Option<OwnedFd>> {
-    match stdio {
-        Stdio::Pipes(pipes) => {
-            terminal::install(pipes.each_ref())?;
-            Ok(None)
-        }
-        Stdio::Terminal(settings) => {
-            let pty = terminal::open(&settings)?;
-            terminal::install([&pty.slave; 3])?;
-            handles.push((Handle::Terminal, pty.master));
-            Ok(Some(pty.slave))
-        }
-    }
-}
-
-/// Sends descriptors to the supervisor, and keeps none.
-fn hand_over(channel: &Channel, handles: Vec<(Handle, OwnedFd)>) -> Result<()> {
-    for batch in handles.chunks(MAX_DESCRIPTORS) {
-        let (kinds, fds): (_, Vec<_>) = batch.iter().map(|(kind, fd)| (*kind, fd.as_fd())).unzip();
-        channel.send_with(&FromInit::Handles(kinds), &fds).step("reach the supervisor")?;
-    }
-    Ok(())
 }

@@ -24,8 +24,11 @@ impl Limiter {
         procfs: &Procfs,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let cgroups = Cgroups::create(&plan.limits, plan.strict, procfs, warnings)?;
-        let limiter = Self { cgroups, limits: plan.limits };
+        // A call's keeper is one more process.
+        let pids = plan.limits.pids + u32::from(plan.lifetime.is_some());
+        let limits = Limits { pids, ..plan.limits };
+        let cgroups = Cgroups::create(&limits, plan.strict, procfs, warnings)?;
+        let limiter = Self { cgroups, limits };
         let weak: Vec<_> = Controller::ALL
             .into_iter()
             .filter(|&c| limiter.is_weak(c))
@@ -57,6 +60,10 @@ impl Limiter {
             );
         }
         Ok(limiter)
+    }
+
+    pub(super) fn pids(&self) -> u32 {
+        self.limits.pids
     }
 
     pub(super) fn is_weak(&self, controller: Controller) -> bool {

@@ -1,10 +1,14 @@
 //! The container tier: namespaces, a private root, cgroups, Landlock and seccomp on the host's kernel.
 //!
 //! Three processes take part. The supervisor stays outside. Its child, `init`, builds the sandbox
-//! from within, starts the command, and stays as PID 1 to reap and to pass on signals.
+//! from within, starts the command, and stays as PID 1 to reap and to pass on signals. In a
+//! sandbox that stays, `init` forks a keeper for each call, which does the same for that one.
 
 mod config_locks;
+mod confined;
+mod descendants;
 mod init;
+mod job;
 mod limits;
 mod memory;
 mod protocol;
@@ -23,12 +27,12 @@ use rustix::{
 };
 
 pub(crate) use self::running::{Running, Source};
-use self::{init::Init, limits::Limiter, protocol::ToInit, tracer::Tracer};
+use self::{init::Init, limits::Limiter, protocol::ToInit, running::Prepared, tracer::Tracer};
 use super::Stdio;
 use crate::{
     confine::{cgroup, command::Command, identity, landlock::Abi, namespaces, procfs::Procfs},
     error::{Error, Result, Step},
-    plan::Plan,
+    plan::{Ids, Plan},
     report::Enforced,
     seccomp,
     sys::{channel::Channel, process::Forked, security::token},
@@ -43,14 +47,8 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     let tracer = plan.explain.then(|| Tracer::new(plan));
     let command = prepare_command(plan, &limiter, tracer.as_ref())?;
     let enforced = enforced(plan, &limiter, landlock, user.role);
-    if let (Stdio::Pipes(pipes), true) = (&stdio, user.is_mapped_by_parent()) {
-        // Opening /dev/stdout is checked against the pipe's owner.
-        let (uid, gid) = (Uid::from_raw(user.ids.uid), Gid::from_raw(user.ids.gid));
-        pipes
-            .iter()
-            .try_for_each(|pipe| fchown(pipe, Some(uid), Some(gid)))
-            .step("hand over the command's pipes")?;
-    }
+    let stranger = user.is_mapped_by_parent().then_some(user.ids);
+    give_pipes(&stdio, stranger)?;
 
     let config_locks = config_locks::ConfigLocks::watch(plan);
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
@@ -66,14 +64,25 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     drop((inits_channel, stdio));
 
     let pid = init.pid;
-    let running = Running::new(plan, init, channel, limiter, config_locks, enforced, warnings);
+    let running = Running::new(
+        Prepared { plan, limiter, config_locks, stranger, enforced, warnings },
+        init,
+        channel,
+    );
     if user.is_mapped_by_parent() {
         user.map(plan.process.user, Some(pid), &procfs).step("map the sandbox's user")?;
-        running.tell(ToInit::Mapped)?;
+        running.tell(None, &ToInit::Mapped, &[])?;
     }
     // `init` is busy for a while now, so this costs the run nothing.
     cgroup::sweep();
     Ok(running)
+}
+
+/// Opening /dev/stdout is checked against the pipe's owner.
+fn give_pipes(stdio: &Stdio, to: Option<Ids>) -> Result<()> {
+    let (Stdio::Pipes(pipes), Some(Ids { uid, gid })) = (stdio, to) else { return Ok(()) };
+    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
+    pipes.iter().try_for_each(|pipe| fchown(pipe, uid, gid)).step("hand over the command's pipes")
 }
 
 fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
@@ -98,13 +107,8 @@ fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> R
         fixed_affinity: cores.is_some(),
         traced: tracer.map(Tracer::calls).unwrap_or_default(),
     };
-    Command::new(
-        &plan.process,
-        limiter.rlimits(plan),
-        cores,
-        seccomp::for_command(&plan.seccomp, &extras)?,
-        &extras,
-    )
+    let filter = seccomp::for_command(&plan.seccomp, &extras)?;
+    Ok(Command::new(limiter.rlimits(plan), cores, filter, &extras))
 }
 
 fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role) -> Enforced {

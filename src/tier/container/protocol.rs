@@ -1,12 +1,20 @@
-//! What the supervisor and `init` say to each other. The command has no end of this channel.
+//! What the supervisor says to `init` or to a call's keeper, and hears. The command has no end of
+//! these channels.
+
+use std::{
+    os::fd::{AsFd, OwnedFd},
+    time::Duration,
+};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    error::Error,
+    error::{Error, Result, Step},
     net::Door,
+    plan::Invocation,
     policy::explain::Attempt,
-    tier::{End, Order},
+    sys::channel::{Channel, MAX_DESCRIPTORS},
+    tier::{End, Order, TerminalSettings, Usage},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -14,6 +22,18 @@ pub(super) enum ToInit {
     /// The id maps are written.
     Mapped,
     Order(Order),
+    /// Comes with the channel for a new keeper.
+    Call,
+    /// Comes with the ends from which a finished call's output was read.
+    Discard,
+}
+
+/// The first message to a keeper. Without a terminal, it comes with the pipes.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Assignment {
+    pub invocation: Invocation,
+    pub terminal: Option<TerminalSettings>,
+    pub expiry: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -30,6 +50,12 @@ pub(super) enum FromInit {
     Stopped,
     Ended(End),
     Expired,
+    /// A keeper's call is over, although what it left in the background may go on.
+    Over(Usage),
+    /// After this many calls, no process is left but `init`.
+    Idle {
+        calls: u64,
+    },
 }
 
 /// A window into the sandbox that only a process inside can open.
@@ -43,4 +69,17 @@ pub(super) enum Handle {
     Terminal,
     Listener,
     Door(Door),
+}
+
+pub(super) fn tell(channel: &Channel, message: &FromInit) -> Result<()> {
+    channel.send(message).step("reach the supervisor")
+}
+
+/// Sends descriptors to the supervisor, and keeps none.
+pub(super) fn hand_over(channel: &Channel, handles: Vec<(Handle, OwnedFd)>) -> Result<()> {
+    for batch in handles.chunks(MAX_DESCRIPTORS) {
+        let (kinds, fds): (_, Vec<_>) = batch.iter().map(|(kind, fd)| (*kind, fd.as_fd())).unzip();
+        channel.send_with(&FromInit::Handles(kinds), &fds).step("reach the supervisor")?;
+    }
+    Ok(())
 }

@@ -1,6 +1,10 @@
-//! PID 1 while the command runs: reaps orphans, passes on signals, and ends the sandbox.
+//! The parent of last resort: reaps orphans, passes on signals, and ends what is in its charge.
 
-use std::{convert::Infallible, io, os::fd::AsFd, time::Instant};
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    time::Instant,
+};
 
 use nix::sys::{
     signal::{SigSet, Signal},
@@ -13,24 +17,43 @@ use rustix::{
 };
 
 use super::{
+    descendants,
     protocol::{FromInit, ToInit},
     tracer::{Stop, Tracer},
 };
 use crate::{
-    confine::privileges,
     error::{Result, Step},
-    net, seccomp,
+    net,
     sys::{self, channel::Channel},
-    tier::{End, Order, Recipient},
+    tier::{End, Order, Recipient, Usage},
 };
 
 /// To `kill`, every process of the namespace but its PID 1.
 const EVERYONE: i32 = -1;
-const OURSELVES: i32 = 1;
 
 const BATCH: usize = 256;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Post {
+    /// PID 1 of a sandbox that ends with its command.
+    Init,
+    /// PID 1 of a sandbox that stays.
+    Dispatcher,
+    /// The reaper of one call, for as long as any of its descendants lives.
+    Keeper,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Running,
+    /// In the grace period, the others get their time even if the command needs none.
+    Terminating,
+    Killing,
+}
+
 pub(super) struct Reaper<'a> {
+    post: Post,
+    own_pid: i32,
     channel: &'a Channel,
     children: SignalFd,
     /// Until it has been reaped, after which its PID may be another's.
@@ -38,88 +61,116 @@ pub(super) struct Reaper<'a> {
     tracer: Option<Tracer>,
     /// On which the gateway asks for sockets, to reach published ports.
     socket_requests: Option<&'a Channel>,
+    /// The output of a finished call. Unread, it would block or kill a server in the background.
+    discarded: Vec<OwnedFd>,
     expiry: Option<Instant>,
-    /// In the grace period, the others get their time even if the command needs none.
-    is_terminating: bool,
+    phase: Phase,
+    calls: u64,
 }
 
 impl<'a> Reaper<'a> {
     pub(super) fn new(
+        post: Post,
         channel: &'a Channel,
-        command: Pid,
-        tracer: Option<Tracer>,
         socket_requests: Option<&'a Channel>,
         expiry: Instant,
     ) -> Result<Self> {
-        let children = SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), SfdFlags::SFD_NONBLOCK)
-            .step("watch for exits")?;
-        match tracer {
-            // A tracer needs every capability that its tracee has.
-            Some(_) => Tracer::adopt(command).step("trace the command, as --explain must")?,
-            None => privileges::drop_remaining()?,
-        }
-        sys::security::load_filter(
-            &seccomp::for_reaper(tracer.is_some(), socket_requests.is_some()).to_bytes(),
-        )
-        .step("confine the reaper")?;
+        let flags = SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC;
         Ok(Self {
+            post,
+            own_pid: std::process::id().cast_signed(),
             channel,
-            children,
-            command: Some(command),
-            tracer,
+            children: SignalFd::with_flags(&SigSet::from(Signal::SIGCHLD), flags)
+                .step("watch for exits")?,
+            command: None,
+            tracer: None,
             socket_requests,
+            discarded: Vec::new(),
             expiry: Some(expiry),
-            is_terminating: false,
+            phase: Phase::Running,
+            calls: 0,
         })
     }
 
-    pub(super) fn run(mut self) -> Result<Infallible> {
-        while self.turn().step("supervise from inside")? {}
-        sys::process::exit(0)
+    pub(super) fn of(self, command: Pid, tracer: Option<Tracer>) -> Self {
+        Self { command: Some(command), tracer, ..self }
     }
 
-    /// Returns whether the sandbox goes on.
-    fn turn(&mut self) -> io::Result<bool> {
+    /// Returns the channel of a call, if one has come. Exits when there is no more to do.
+    pub(super) fn turn(&mut self) -> Result<Option<Channel>> {
+        self.wait_and_act().step("supervise from inside")
+    }
+
+    fn wait_and_act(&mut self) -> io::Result<Option<Channel>> {
         let left = self.expiry.map(|expiry| expiry.saturating_duration_since(Instant::now()));
         let timeout = left.map(Timespec::try_from).transpose().map_err(io::Error::other)?;
         let requests = self.socket_requests.unwrap_or(self.channel);
-        let mut fds = [self.channel.as_fd(), self.children.as_fd(), requests.as_fd()]
-            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        let mut fds: Vec<_> = [self.channel.as_fd(), self.children.as_fd(), requests.as_fd()]
+            .into_iter()
+            .chain(self.discarded.iter().map(AsFd::as_fd))
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN))
+            .collect();
         retry_on_intr(|| poll(&mut fds, timeout.as_ref()))?;
-        let [has_order, has_exit, has_request] = fds.map(|fd| !fd.revents().is_empty());
+        let [has_order, has_exit, has_request] = [0, 1, 2].map(|at| !fds[at].revents().is_empty());
+        self.discarded.retain(discard);
         self.socket_requests.take_if(|requests| has_request && !net::inside::lend_socket(requests));
         if left.is_some_and(|left| left.is_zero()) {
             self.expiry = None;
             self.obey(Order::Kill)?;
             self.channel.send(&FromInit::Expired)?;
         }
-        if has_order {
-            match self.channel.receive()? {
-                Some(ToInit::Order(order)) => self.obey(order)?,
-                Some(ToInit::Mapped) => {}
-                None => return Ok(false),
-            }
+        if has_exit {
+            self.reap()?;
         }
-        if has_exit { self.reap() } else { Ok(true) }
+        if has_order { self.hear() } else { Ok(None) }
+    }
+
+    fn hear(&mut self) -> io::Result<Option<Channel>> {
+        match self.channel.receive_with()? {
+            Some((ToInit::Order(order), _)) => self.obey(order)?,
+            Some((ToInit::Call, mut fds)) => {
+                self.calls += 1;
+                return Ok(fds.pop().map(Channel::from));
+            }
+            Some((ToInit::Discard, fds)) => self.discarded.extend(fds),
+            Some((ToInit::Mapped, _)) => {}
+            None => sys::process::exit(0),
+        }
+        Ok(None)
     }
 
     fn obey(&mut self, order: Order) -> io::Result<()> {
         let send = sys::signal::send;
         match (order, self.command.map(Pid::as_raw_pid)) {
-            (Order::Kill, _) => send(EVERYONE, libc::SIGKILL),
-            (Order::Terminate, _) => {
-                self.is_terminating = true;
-                send(EVERYONE, libc::SIGTERM).and(send(EVERYONE, libc::SIGCONT))
+            (Order::Kill, _) => {
+                self.phase = Phase::Killing;
+                self.signal_all(libc::SIGKILL).and(self.reap_soon())
             }
-            (Order::Signal(signal, Recipient::Everyone), _) => send(EVERYONE, signal),
+            (Order::Terminate, _) if self.phase == Phase::Running => {
+                self.phase = Phase::Terminating;
+                self.signal_all(libc::SIGTERM).and(self.signal_all(libc::SIGCONT))?;
+                self.reap_soon()
+            }
+            (Order::Signal(signal, Recipient::Everyone), _) => self.signal_all(signal),
             (Order::Signal(signal, Recipient::Command), Some(pid)) => send(pid, signal),
             (Order::Signal(signal, Recipient::CommandGroup), Some(pid)) => send(-pid, signal),
-            (Order::Signal(..), None) => Ok(()),
+            (Order::Signal(..), None) | (Order::Terminate, _) => Ok(()),
         }
     }
 
-    /// Returns whether any process is left. Waiting for all of them is what adds up their CPU time.
-    fn reap(&mut self) -> io::Result<bool> {
+    fn signal_all(&self, signal: i32) -> io::Result<()> {
+        match self.post {
+            Post::Init | Post::Dispatcher => sys::signal::send(EVERYONE, signal),
+            Post::Keeper => descendants::signal(signal),
+        }
+    }
+
+    fn reap_soon(&self) -> io::Result<()> {
+        sys::signal::send(self.own_pid, libc::SIGCHLD)
+    }
+
+    /// Waiting for every process is what adds up their CPU time.
+    fn reap(&mut self) -> io::Result<()> {
         self.children.read_signal()?;
         let threads_too = WaitOptions::from_bits_retain(libc::__WALL.cast_unsigned());
         // A busy command can keep this loop fed, and orders must not wait for it.
@@ -127,12 +178,16 @@ impl<'a> Reaper<'a> {
             match wait(WaitOptions::NOHANG | WaitOptions::UNTRACED | threads_too) {
                 Ok(Some((pid, status))) if status.stopped() => self.on_stop(pid, status)?,
                 Ok(Some((pid, status))) => self.on_exit(pid, status)?,
-                Ok(None) => return Ok(true),
-                Err(Errno::CHILD) => return Ok(false),
+                // Those that the last search missed have fallen to us by now.
+                Ok(None) if self.post == Post::Keeper && self.phase == Phase::Killing => {
+                    return self.signal_all(libc::SIGKILL);
+                }
+                Ok(None) => return Ok(()),
+                Err(Errno::CHILD) => return self.on_last_exit(),
                 Err(errno) => return Err(errno.into()),
             }
         }
-        sys::signal::send(OURSELVES, libc::SIGCHLD).map(|()| true)
+        self.reap_soon()
     }
 
     fn on_stop(&mut self, pid: Pid, status: WaitStatus) -> io::Result<()> {
@@ -142,6 +197,10 @@ impl<'a> Reaper<'a> {
             .map_or(Ok(Stop::Suspended), |tracer| tracer.on_stop(pid, status.as_raw()))?
         {
             Stop::Suspended if Some(pid) == self.command => self.channel.send(&FromInit::Stopped),
+            // A command can stop a keeper, which would then keep no time limit.
+            Stop::Suspended if self.post == Post::Dispatcher => {
+                sys::signal::send(pid.as_raw_pid(), libc::SIGCONT)
+            }
             Stop::Suspended => Ok(()),
             Stop::Resumed(failures) => failures
                 .into_iter()
@@ -157,9 +216,39 @@ impl<'a> Reaper<'a> {
             .or(status.terminating_signal().map(End::Signaled));
         let Some(end) = end.filter(|_| Some(pid) == self.command) else { return Ok(()) };
         self.command = None;
-        if !self.is_terminating {
+        if self.phase == Phase::Running && self.post == Post::Init {
             self.obey(Order::Kill)?;
         }
-        self.channel.send(&FromInit::Ended(end))
+        self.channel.send(&FromInit::Ended(end))?;
+        if self.phase == Phase::Running && self.post == Post::Keeper {
+            self.expiry = None;
+            self.end_call()?;
+        }
+        Ok(())
+    }
+
+    fn on_last_exit(&mut self) -> io::Result<()> {
+        match (self.post, self.phase) {
+            (Post::Dispatcher, Phase::Running) => {
+                return self.channel.send(&FromInit::Idle { calls: self.calls });
+            }
+            (Post::Keeper, Phase::Terminating | Phase::Killing) => self.end_call()?,
+            _ => {}
+        }
+        sys::process::exit(0)
+    }
+
+    fn end_call(&self) -> io::Result<()> {
+        let (cpu_time, peak_memory) = sys::process::usage_of_children()?;
+        self.channel.send(&FromInit::Over(Usage { cpu_time, peak_memory }))
+    }
+}
+
+/// Reads what a non-blocking descriptor holds, and returns whether more can come.
+fn discard(source: &OwnedFd) -> bool {
+    let mut space = [std::mem::MaybeUninit::uninit(); 16 * 1024];
+    match rustix::io::read(source, &mut space) {
+        Ok((read, _)) => !read.is_empty(),
+        Err(errno) => errno == Errno::AGAIN,
     }
 }

@@ -76,7 +76,7 @@ impl Refusals {
         }
     }
 
-    pub(super) fn into_denials(self) -> Vec<Denial> {
+    pub(super) fn take_denials(&mut self) -> Vec<Denial> {
         let denial = |((target, by_floor), count): ((String, bool), u64)| {
             let refusal =
                 |rule| Denial { count, ..Denial::new(DenialKind::Syscall, &target, rule) };
@@ -86,7 +86,7 @@ impl Refusals {
                 refusal("process.allow_syscalls").fixed_by("--allow-syscall", &target)
             }
         };
-        self.counts.into_iter().map(denial).collect()
+        std::mem::take(&mut self.counts).into_iter().map(denial).collect()
     }
 }
 

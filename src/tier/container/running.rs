@@ -1,8 +1,9 @@
 //! The supervisor's hold on a running container.
 
 use std::{
-    io,
-    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    collections::BTreeMap,
+    mem::take,
+    os::fd::{BorrowedFd, OwnedFd},
     time::Instant,
 };
 
@@ -10,93 +11,103 @@ use rustix::event::PollFlags;
 
 use super::{
     config_locks::ConfigLocks,
+    job::{Heard, Job},
     limits::Limiter,
-    protocol::{FromInit, Handle, ToInit},
+    protocol::{Assignment, Handle, ToInit},
     refusals::Refusals,
     sentry::{self, Sentry},
     watch::Watch,
 };
 use crate::{
     confine::cgroup::Controller,
-    error::{Result, Step},
+    error::{Error, Result, Step},
     net::Door,
-    plan::Plan,
-    policy::explain::{Attempt, Explainer, Intent},
-    report::Enforced,
+    plan::{Ids, Plan},
+    report::{Denial, Enforced},
     sys::{channel::Channel, process::Child},
-    tier::{End, Event, Order, Summary},
+    tier::{Call, CallId, Event, Order, Summary, Usage},
 };
 
 /// Something of the sandbox's on which the supervisor waits.
 #[derive(Clone, Copy)]
 pub(crate) enum Source {
-    Init,
+    Reaper(Option<CallId>),
+    Listener(Option<CallId>),
     MemoryAlarm,
-    Listener,
     Mounts,
+}
+
+impl Source {
+    /// The call that its events and failures concern, if not the whole sandbox.
+    pub(crate) fn call(self) -> Option<CallId> {
+        match self {
+            Self::Reaper(call) | Self::Listener(call) => call,
+            Self::MemoryAlarm | Self::Mounts => None,
+        }
+    }
+}
+
+/// What is settled before `init` is forked.
+pub(super) struct Prepared<'a> {
+    pub plan: &'a Plan,
+    pub limiter: Limiter,
+    pub config_locks: ConfigLocks<'a>,
+    /// Who the command is to the host, if not the caller.
+    pub stranger: Option<Ids>,
+    pub enforced: Enforced,
+    pub warnings: Vec<String>,
 }
 
 pub(crate) struct Running<'a> {
     /// The sandbox's PID 1. Dropped before the cgroups, which cannot be removed while it lives.
     init: Child,
     limiter: Limiter,
-    channel: Channel,
+    /// That of `init`, and one for each call that has processes left.
+    jobs: BTreeMap<Option<CallId>, Job<'a>>,
+    calls: u64,
     watch: Watch<'a>,
-    refusals: Refusals,
     sentry: Option<Sentry<'a>>,
     config_locks: ConfigLocks<'a>,
-    explainer: Option<Explainer<'a>>,
-    terminal: Option<OwnedFd>,
     doors: Vec<(Door, OwnedFd)>,
+    reported_forks: u64,
     plan: &'a Plan,
+    stranger: Option<Ids>,
     enforced: Enforced,
-    warnings: Vec<String>,
 }
 
 impl<'a> Running<'a> {
-    pub(super) fn new(
-        plan: &'a Plan,
-        init: Child,
-        channel: Channel,
-        limiter: Limiter,
-        config_locks: ConfigLocks<'a>,
-        enforced: Enforced,
-        warnings: Vec<String>,
-    ) -> Self {
-        Self {
+    pub(super) fn new(prepared: Prepared<'a>, init: Child, channel: Channel) -> Self {
+        let Prepared { plan, limiter, config_locks, stranger, enforced, warnings } = prepared;
+        let mut running = Self {
             init,
+            jobs: BTreeMap::new(),
+            calls: 0,
             sentry: None,
             config_locks,
-            explainer: plan.explain.then(|| Explainer::new(plan)),
             watch: Watch::new(plan, &limiter),
-            refusals: Refusals::new(limiter.is_weak(Controller::Cpu)),
             limiter,
-            channel,
-            terminal: None,
             doors: Vec::new(),
+            reported_forks: 0,
             plan,
+            stranger,
             enforced,
-            warnings,
-        }
+        };
+        let mut job = Job::new(plan, &plan.process.invocation(), channel, running.refusals());
+        job.warnings = warnings;
+        running.jobs.insert(None, job);
+        running
     }
 
-    pub(super) fn tell(&self, message: ToInit) -> Result<()> {
-        match self.channel.send(&message) {
-            // It has ended, and its last words are still to be read.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
-                ) =>
-            {
-                Ok(())
-            }
-            other => other.step("reach the sandbox's reaper"),
-        }
+    fn refusals(&self) -> Refusals {
+        Refusals::new(self.limiter.is_weak(Controller::Cpu))
     }
 
-    pub(crate) fn order(&self, order: Order) -> Result<()> {
-        self.tell(ToInit::Order(order))
+    pub(super) fn tell(&self, to: Option<CallId>, message: &ToInit, fds: &[OwnedFd]) -> Result<()> {
+        self.jobs.get(&to).map_or(Ok(()), |job| job.tell(message, fds))
+    }
+
+    pub(crate) fn order(&self, call: Option<CallId>, order: Order) -> Result<()> {
+        self.tell(call, &ToInit::Order(order), &[])
     }
 
     /// Ends the sandbox without the reaper's help, at the cost of its account of CPU time.
@@ -104,92 +115,75 @@ impl<'a> Running<'a> {
         self.init.kill();
     }
 
+    pub(crate) fn start_call(&mut self, call: Call) -> Result<CallId> {
+        let Call { invocation, stdio, expiry } = call;
+        super::give_pipes(&stdio, self.stranger)?;
+        let (channel, keepers) = Channel::pair().step("create a socket pair")?;
+        self.tell(None, &ToInit::Call, &[keepers.into()])?;
+        self.calls += 1;
+        self.watch.resume();
+        let job = Job::new(self.plan, &invocation, channel, self.refusals());
+        let (terminal, pipes) = stdio.into_parts();
+        job.tell(&Assignment { invocation, terminal, expiry }, &pipes)?;
+        self.jobs.insert(Some(CallId(self.calls)), job);
+        Ok(CallId(self.calls))
+    }
+
+    /// Has what a finished call still writes read and dropped.
+    pub(crate) fn discard_output(&self, call: CallId, sources: &[OwnedFd]) -> Result<()> {
+        self.tell(Some(call), &ToInit::Discard, sources)
+    }
+
     pub(crate) fn sources(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
         let alarm =
             self.limiter.cgroups.memory_alarm().map(|(fd, flags)| (Source::MemoryAlarm, fd, flags));
-        let listener = self.refusals.listener().map(|fd| (Source::Listener, fd, PollFlags::IN));
         let mounts =
             self.sentry.as_ref().map(|sentry| (Source::Mounts, sentry.alarm(), PollFlags::PRI));
-        alarm.into_iter().chain(listener).chain(mounts).chain([(
-            Source::Init,
-            self.channel.as_fd(),
-            PollFlags::IN,
-        )])
+        let jobs = self.jobs.iter().flat_map(|(&call, job)| {
+            let listener = job.refusals.listener().map(|fd| (Source::Listener(call), fd));
+            listener.into_iter().chain(job.channel().map(|fd| (Source::Reaper(call), fd)))
+        });
+        alarm.into_iter().chain(mounts).chain(jobs.map(|(source, fd)| (source, fd, PollFlags::IN)))
     }
 
     pub(crate) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Option<Event>> {
-        match source {
-            Source::Init => self.hear_init(),
-            Source::Mounts => self.check_mounts().map(|()| None),
-            Source::MemoryAlarm => {
-                Ok(self.cgroup_is_out_of_memory()?.then_some(Event::OutOfMemory))
-            }
-            Source::Listener => {
-                self.refusals.answer(ready).map(|()| None).step("answer a refused system call")
-            }
+        match (source, self.jobs.get_mut(&source.call())) {
+            (Source::Mounts, _) => self.check_mounts().map(|()| None),
+            (Source::MemoryAlarm, _) => Ok(self.is_out_of_memory()?.then_some(Event::OutOfMemory)),
+            (Source::Listener(_), Some(job)) => job.answer(ready).map(|()| None),
+            (Source::Reaper(_), Some(job)) => job.hear().and_then(|heard| self.note(heard)),
+            (_, None) => Ok(None),
         }
     }
 
-    fn check_mounts(&mut self) -> Result<()> {
+    fn note(&mut self, heard: Heard) -> Result<Option<Event>> {
+        match heard {
+            Heard::Event(Some(Event::Started { terminal, .. })) => {
+                if self.plan.lifetime.is_some() && self.calls == 0 {
+                    self.watch.pause();
+                }
+                return Ok(Some(Event::Started { terminal, doors: take(&mut self.doors) }));
+            }
+            Heard::Event(event) => return Ok(event),
+            Heard::Handles(handles) => {
+                handles.into_iter().for_each(|(kind, fd)| self.keep(kind, fd))
+            }
+            Heard::Sentry(fds) => {
+                self.sentry =
+                    Some(Sentry::new(self.plan, fds.try_into().map_err(sentry::miscounted)?));
+            }
+            Heard::Idle { calls } if calls == self.calls => self.watch.pause(),
+            Heard::Idle { .. } => {}
+        }
+        Ok(None)
+    }
+
+    pub(crate) fn check_mounts(&mut self) -> Result<()> {
         self.sentry.as_mut().map_or(Ok(()), Sentry::check)
     }
 
-    fn explain(&mut self, attempt: &Attempt) {
-        self.explainer.iter_mut().for_each(|explainer| explainer.consider(attempt));
-    }
-
-    fn cgroup_is_out_of_memory(&self) -> Result<bool> {
+    fn is_out_of_memory(&self) -> Result<bool> {
         self.limiter.cgroups.is_out_of_memory().step("read the cgroup's memory events")
-    }
-
-    fn hear_init(&mut self) -> Result<Option<Event>> {
-        let Some((message, fds)) = self.channel.receive_with().step("hear the sandbox's reaper")?
-        else {
-            return Ok(Some(Event::Gone));
-        };
-        Ok(Some(match message {
-            FromInit::Handles(kinds) => {
-                kinds.into_iter().zip(fds).for_each(|(kind, fd)| self.keep(kind, fd));
-                return Ok(None);
-            }
-            FromInit::Sentry => {
-                self.sentry =
-                    Some(Sentry::new(self.plan, fds.try_into().map_err(sentry::miscounted)?));
-                return Ok(None);
-            }
-            FromInit::Attempted(attempt) => {
-                self.explain(&attempt);
-                return Ok(None);
-            }
-            FromInit::Started { mut warnings } => {
-                self.warnings.append(&mut warnings);
-                if !self.refusals.are_observed() {
-                    self.warnings.push(
-                        "refused system calls go unreported: the filter could get no listener"
-                            .to_owned(),
-                    );
-                }
-                Event::Started {
-                    terminal: self.terminal.take(),
-                    doors: std::mem::take(&mut self.doors),
-                }
-            }
-            FromInit::Failed(error) => return Err(error),
-            FromInit::Stopped => Event::Stopped,
-            FromInit::Ended(end) => {
-                if let (End::NotExecuted { errno, .. }, Some(program)) =
-                    (end, self.plan.process.args.first())
-                {
-                    self.explain(&Attempt {
-                        path: self.plan.process.cwd.join(program),
-                        intent: Intent::Execute,
-                        errno,
-                    });
-                }
-                Event::Ended(end)
-            }
-            FromInit::Expired => Event::Expired,
-        }))
     }
 
     fn keep(&mut self, kind: Handle, fd: OwnedFd) {
@@ -197,8 +191,7 @@ impl<'a> Running<'a> {
             Handle::Proc => self.watch.start(fd),
             Handle::SharedSegments => self.watch.add_segments(fd.into()),
             Handle::Scratch(index) => self.watch.add_scratch(index, fd),
-            Handle::Terminal => self.terminal = Some(fd),
-            Handle::Listener => self.refusals.listen(fd),
+            Handle::Terminal | Handle::Listener => {}
             Handle::Door(door) => {
                 self.enforced.gateway =
                     door.mechanism().map(Into::into).or(self.enforced.gateway.take());
@@ -207,7 +200,7 @@ impl<'a> Running<'a> {
         }
     }
 
-    /// When [`Self::tick`] is next due.
+    /// When [`Self::tick`] is next due. Never, while the sandbox has no process to watch.
     pub(crate) fn next_tick(&self) -> Option<Instant> {
         self.watch.next_sample()
     }
@@ -219,39 +212,67 @@ impl<'a> Running<'a> {
         Ok(is_over.then_some(Event::OutOfMemory))
     }
 
+    /// The warnings of set-up, which the summary then lacks.
+    pub(crate) fn take_warnings(&mut self) -> Vec<String> {
+        self.jobs.get_mut(&None).map(|job| take(&mut job.warnings)).unwrap_or_default()
+    }
+
+    /// Sums up a call, with whatever the background has been refused since the last one.
+    pub(crate) fn finish_call(&mut self, call: CallId, command_failed: bool) -> Result<Summary> {
+        let is_over = self.watch.sample_scratch_alone().step("measure the sandbox")?;
+        let refused_forks =
+            self.limiter.cgroups.counters().step("read the cgroup's counters")?.refused_forks;
+        let summary = self.summarise(Some(call), command_failed, refused_forks)?;
+        self.jobs.retain(|_, job| !job.is_spent());
+        self.watch.forget_peaks();
+        self.config_locks = ConfigLocks::watch(self.plan);
+        Ok(Summary { out_of_memory: summary.out_of_memory || is_over, ..summary })
+    }
+
     /// Waits for the last process, and removes what the run has made on the host.
     pub(crate) fn finish(mut self, command_failed: bool) -> Result<Summary> {
         let reaped = self.init.reap().step("wait for the sandbox")?;
-        let is_over = self.watch.last_sample().step("measure the sandbox")?;
-        let out_of_memory = is_over || self.cgroup_is_out_of_memory()?;
+        let is_over = self.watch.sample_scratch_alone().step("measure the sandbox")?;
         let counters = self.limiter.cgroups.counters().step("read the cgroup's counters")?;
+        self.jobs.values_mut().for_each(|job| job.is_concluded = true);
+        let mut summary = self.summarise(None, command_failed, counters.refused_forks)?;
         if let Err(error) = self.limiter.cgroups.remove() {
-            self.warnings.push(format!(
+            summary.warnings.push(format!(
                 "the sandbox's cgroup is left for the next run to remove: {}",
                 crate::error::describe(&error)
             ));
         }
-        let mut denials = self.refusals.into_denials();
-        let refused_forks =
-            counters.refused_forks.max(self.watch.reached_process_cap(command_failed).into());
-        denials.extend(
-            (refused_forks > 0).then(|| super::watch::process_denial(self.plan, refused_forks)),
-        );
-        denials.extend(self.watch.full_scratch(command_failed));
-        let explained = self.explainer.map(|explainer| explainer.into_denials(command_failed));
-        let was_replaced =
-            |path: &_| self.sentry.as_ref().is_some_and(|sentry| sentry.has_restored(path));
-        denials.extend(explained.unwrap_or_else(|| self.config_locks.into_denials(was_replaced)));
-        self.warnings.extend(self.sentry.into_iter().flat_map(Sentry::into_warnings));
-        Ok(Summary {
-            out_of_memory,
+        summary.out_of_memory |= is_over;
+        summary.usage = Usage {
             cpu_time: counters.cpu_time.unwrap_or(reaped.cpu_time),
             peak_memory: counters
                 .peak_memory
                 .unwrap_or(self.watch.peak_memory().max(reaped.largest_resident_bytes)),
-            enforced: self.enforced,
-            denials,
-            warnings: self.warnings,
-        })
+        };
+        Ok(summary)
+    }
+
+    fn summarise(&mut self, call: Option<CallId>, failed: bool, forks: u64) -> Result<Summary> {
+        let job = self.jobs.get_mut(&call).ok_or_else(|| Error::runtime("no such call"))?;
+        job.is_concluded = true;
+        let (usage, mut warnings) = (job.usage, take(&mut job.warnings));
+        let explained = job.take_explained(failed);
+        let concluded = self.jobs.values_mut().filter(|job| job.is_concluded);
+        let mut denials: Vec<Denial> =
+            concluded.flat_map(|job| job.refusals.take_denials()).collect();
+        let refused_forks =
+            forks.saturating_sub(std::mem::replace(&mut self.reported_forks, forks));
+        let refused_forks = refused_forks.max(self.watch.reached_process_cap(failed).into());
+        denials.extend(
+            (refused_forks > 0).then(|| super::watch::process_denial(self.plan, refused_forks)),
+        );
+        denials.extend(self.watch.full_scratch(failed));
+        let was_replaced =
+            |path: &_| self.sentry.as_ref().is_some_and(|sentry| sentry.has_restored(path));
+        let locked = self.config_locks.denials(was_replaced);
+        denials.extend(explained.unwrap_or(locked));
+        warnings.extend(self.sentry.iter_mut().flat_map(Sentry::take_warnings));
+        let (out_of_memory, enforced) = (self.is_out_of_memory()?, self.enforced.clone());
+        Ok(Summary { out_of_memory, usage, enforced, denials, warnings })
     }
 }

@@ -138,8 +138,8 @@ impl<'a> Sentry<'a> {
         self.restored.contains(path)
     }
 
-    pub(super) fn into_warnings(self) -> impl Iterator<Item = String> {
-        self.restored.into_iter().map(|path| {
+    pub(super) fn take_warnings(&mut self) -> impl Iterator<Item = String> {
+        std::mem::take(&mut self.restored).into_iter().map(|path| {
             format!("{} was replaced during the run, and unprotected for a moment", path.display())
         })
     }

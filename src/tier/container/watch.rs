@@ -23,6 +23,7 @@ use crate::{
     report::{Denial, DenialKind},
 };
 
+const FIRST_INTERVAL: Duration = Duration::from_millis(4);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(250);
 
@@ -91,8 +92,8 @@ impl<'a> Watch<'a> {
             memory: limiter
                 .is_weak(Controller::Memory)
                 .then(|| Gauge::new(plan.limits.memory.bytes())),
-            tasks: limiter.is_weak(Controller::Pids).then(|| Gauge::new(plan.limits.pids.into())),
-            interval: Duration::from_millis(4),
+            tasks: limiter.is_weak(Controller::Pids).then(|| Gauge::new(limiter.pids().into())),
+            interval: FIRST_INTERVAL,
             next: None,
         }
     }
@@ -118,7 +119,23 @@ impl<'a> Watch<'a> {
 
     pub(super) fn start(&mut self, proc: OwnedFd) {
         self.proc = Some(proc);
-        self.next = Some(Instant::now() + self.interval);
+        self.resume();
+    }
+
+    pub(super) fn pause(&mut self) {
+        self.next = None;
+    }
+
+    pub(super) fn resume(&mut self) {
+        self.interval = self.interval.min(FIRST_INTERVAL);
+        let soon = Instant::now() + self.interval;
+        self.next = Some(self.next.map_or(soon, |next| next.min(soon)));
+    }
+
+    /// So that the next call is not told of a limit that the last one hit.
+    pub(super) fn forget_peaks(&mut self) {
+        let scratch = self.scratch.iter_mut().map(|scratch| &mut scratch.used);
+        scratch.chain(&mut self.tasks).for_each(|gauge| gauge.peak = 0);
     }
 
     pub(super) fn next_sample(&self) -> Option<Instant> {
@@ -167,8 +184,8 @@ impl<'a> Watch<'a> {
         Ok(is_over)
     }
 
-    /// With every process gone, only scratch space is left to measure.
-    pub(super) fn last_sample(&mut self) -> io::Result<bool> {
+    /// For when the command has gone, and may have filled scratch space since the last sample.
+    pub(super) fn sample_scratch_alone(&mut self) -> io::Result<bool> {
         let used = self.sample_scratch()?;
         self.tasks.iter_mut().for_each(|tasks| tasks.last = 0);
         Ok(self.memory.as_mut().is_some_and(|gauge| {

@@ -159,7 +159,9 @@ impl Init<'_> {
             let home = Accounts::read().by_uid(process.user.uid).map(|account| account.home);
             format!("HOME={}", home.unwrap_or_else(|| "/".into()).display())
         });
-        Program::new(process, Vec::new(), self.token)?.with_variables(home.as_slice())?.found()
+        Program::new(&process.invocation(), Vec::new(), self.token)?
+            .with_variables(home.as_slice())?
+            .found()
     }
 
     /// A `start` that dies before it has said so has started nothing.
@@ -226,7 +228,7 @@ impl Init<'_> {
             return Ok(());
         };
         let size = Winsize { ws_row, ws_col, ws_xpixel: 0, ws_ypixel: 0 };
-        let pty = terminal::open(&terminal::Settings { modes: None, size })?;
+        let pty = terminal::open(&terminal::Settings::new(None, size))?;
         fchown(&pty.slave, Some(uid), None)?;
         if self.plan.setup.root.as_ref().is_some_and(|root| root.devices.is_some()) {
             let console = rustix::fs::open(

@@ -1,0 +1,236 @@
+//! `agentbox start`, `stop` and `ps`.
+
+use std::{fs::File, os::fd::BorrowedFd};
+
+use clap::{Args, CommandFactory, parser::ValueSource};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout, stdin};
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Cli,
+    exec::{self, Answer},
+    options::Options,
+    print,
+};
+use crate::{
+    error::{Error, Result, Step},
+    host::Host,
+    plan::Label,
+    policy::Layers,
+    report::{FAILURE_STATUS, Report},
+    supervise::named::{self, Listed, Owner},
+    sys::{self, channel::Channel, process::Forked},
+    text,
+};
+
+/// The options of `exec` that go with `--in`.
+#[rustfmt::skip]
+const OF_A_CALL: [&str; 12] = [
+    "in", "timeout", "stop-timeout", "max-output", "env", "env-file", "workdir", "json", "report",
+    "interactive", "tty", "no-tty",
+];
+
+#[derive(Args)]
+#[command(
+    args_override_self = true,
+    after_help = "Example:\n  agentbox start web --policy dev --workspace cow\n  agentbox exec --in web -c 'npm start &'\n  agentbox exec --in web -- curl localhost:3000\n  agentbox stop web"
+)]
+pub(super) struct Start {
+    /// Letters, digits, dots, hyphens and underscores
+    #[arg(value_name = "NAME")]
+    sandbox: Label,
+    /// Stay in the foreground, and end the sandbox when stdin closes
+    #[arg(long)]
+    attach: bool,
+    /// Print the sandbox as JSON once it is ready, and with --attach its result at the end
+    #[arg(long)]
+    json: bool,
+    /// Print the resolved plan as JSON, and start nothing
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ready {
+    #[serde(flatten)]
+    sandbox: Listed,
+    warnings: Vec<String>,
+}
+
+impl Ready {
+    fn print(self, json: bool) -> Result<()> {
+        if json {
+            return print::json(&self);
+        }
+        print::messages(self.warnings);
+        Ok(())
+    }
+}
+
+/// A caller that goes on without the sandbox, once it has heard that it is ready.
+struct Detached(Channel);
+
+impl Owner for Detached {
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        None
+    }
+
+    fn on_ready(&self, sandbox: &Listed, warnings: Vec<String>) -> Result<()> {
+        // Whoever reads the caller's output would wait for us to close it.
+        let null = File::options().read(true).write(true).open("/dev/null");
+        null.and_then(|null| {
+            Ok(dup2_stdin(&null).and(dup2_stdout(&null)).and(dup2_stderr(&null))?)
+        })
+        .and_then(|()| sys::process::close_inherited())
+        .step("close the caller's descriptors")?;
+        let ready: Result<_> = Ok(Ready { sandbox: sandbox.clone(), warnings });
+        self.0.send(&ready).step("reach the caller")
+    }
+
+    fn on_end(&self, _: &Report) {}
+}
+
+struct Attached {
+    json: bool,
+}
+
+impl Owner for Attached {
+    fn lifeline(&self) -> Option<BorrowedFd<'_>> {
+        Some(stdin())
+    }
+
+    fn on_ready(&self, sandbox: &Listed, warnings: Vec<String>) -> Result<()> {
+        Ready { sandbox: sandbox.clone(), warnings }.print(self.json)
+    }
+
+    fn on_end(&self, report: &Report) {
+        // A caller that has gone wants no result.
+        let _ = print_end(report, self.json);
+    }
+}
+
+fn print_end(report: &Report, json: bool) -> Result<()> {
+    if json {
+        return print::json(report);
+    }
+    print::explain(report);
+    Ok(())
+}
+
+impl Start {
+    pub(super) fn run(self) -> Result<u8> {
+        let (host, json) = (Host::observe(), self.json);
+        self.start(&host).map(|()| 0).or_else(|error| Answer::open(json, None, &host)?.fail(error))
+    }
+
+    fn start(self, host: &Host) -> Result<()> {
+        let Self { sandbox, attach, json, dry_run, options } = self;
+        let layers = options.into_layers(host)?;
+        if dry_run {
+            exec::dry_run(Layers { stays: true, ..layers }, Vec::new(), host)
+        } else if attach {
+            named::serve(&sandbox, layers, host, &Attached { json })
+        } else {
+            detach(&sandbox, layers, host)?.print(json)
+        }
+    }
+}
+
+fn detach(name: &Label, layers: Layers, host: &Host) -> Result<Ready> {
+    let (channel, supervisors) = Channel::pair().step("create a socket pair")?;
+    let forked = sys::process::fork_into(0, None).step("start the sandbox's supervisor")?;
+    let Forked::Parent(supervisor) = forked else {
+        drop(channel);
+        let owner = Detached(supervisors);
+        let session = rustix::process::setsid().step("leave the caller's session");
+        let served = session.and_then(|_| named::serve(name, layers, host, &owner));
+        // After the start, nobody is listening.
+        let _ = served.map_err(|error| owner.0.send(&Err::<Ready, _>(error)));
+        sys::process::exit(0)
+    };
+    drop(supervisors);
+    let answer: Option<Result<Ready>> = channel.receive().step("hear the sandbox's supervisor")?;
+    let ready = answer.ok_or_else(|| Error::setup("the sandbox's supervisor was killed"))??;
+    supervisor.detach();
+    Ok(ready)
+}
+
+/// The error for a call that has been given an option which shapes a sandbox.
+pub(super) fn widening(name: &Label) -> Error {
+    let mut cli = Cli::command();
+    cli.build();
+    let given = cli.clone().try_get_matches().ok();
+    let option = given.as_ref().and_then(|given| {
+        let (exec, given) = cli.find_subcommand("exec").zip(given.subcommand_matches("exec"))?;
+        exec.get_arguments()
+            .filter(|arg| {
+                given.value_source(arg.get_id().as_str()) == Some(ValueSource::CommandLine)
+            })
+            .filter_map(|arg| arg.get_long())
+            .find(|option| !OF_A_CALL.contains(option))
+    });
+    let option = option.map_or_else(|| "that option".to_owned(), |option| format!("--{option}"));
+    Error::input(format!("a call cannot change the policy of `{name}` with {option}"))
+        .with_remedy("give it to `agentbox start`; a call takes only --timeout, -e and -w")
+}
+
+#[derive(Args)]
+pub(super) struct Stop {
+    #[arg(required = true, value_name = "NAME")]
+    sandboxes: Vec<Label>,
+    /// Print the result of each sandbox's whole life, as one line of JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Stop {
+    pub(super) fn run(self) -> Result<u8> {
+        let mut status = 0;
+        for name in &self.sandboxes {
+            match named::stop(name) {
+                Ok(Some(report)) => print_end(&report, self.json)?,
+                Ok(None) => {
+                    let killed = format!("the sandbox `{name}` had ended without a result");
+                    print_end(&Error::runtime(killed).into(), self.json)?;
+                }
+                Err(error) => {
+                    status = FAILURE_STATUS;
+                    print_end(&error.into(), self.json)?;
+                }
+            }
+        }
+        Ok(status)
+    }
+}
+
+#[derive(Args)]
+pub(super) struct Ps {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+impl Ps {
+    pub(super) fn run(self) -> Result<u8> {
+        let sandboxes = named::list()?;
+        if self.json {
+            return print::json(&sandboxes).map(|()| 0);
+        }
+        let row = |Listed { name, pid, tier, workspace, changes, expires, .. }| {
+            let changes = changes.map_or_else(|| "-".to_owned(), |set| set.to_string());
+            [
+                name.to_string(),
+                pid.to_string(),
+                tier,
+                expires,
+                changes,
+                text::inert(&workspace).into(),
+            ]
+        };
+        let heading = ["NAME", "PID", "TIER", "EXPIRES", "CHANGES", "WORKSPACE"].map(Into::into);
+        let table = text::table([heading].into_iter().chain(sandboxes.into_iter().map(row)));
+        print::stdout(table.as_bytes()).map(|()| 0)
+    }
+}

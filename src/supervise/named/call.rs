@@ -1,0 +1,98 @@
+//! Makes one call into a named sandbox, and attends to it.
+
+use std::{
+    os::fd::AsFd,
+    time::{Duration, Instant},
+};
+
+use rustix::event::PollFlags;
+
+use super::{FromResident, ToResident, registry};
+use crate::{
+    error::{Error, Result},
+    plan::Label,
+    policy::CallOptions,
+    report::Report,
+    supervise::{
+        Io,
+        attendant::{Attendant, Wish},
+        outcome::Cause,
+        wait,
+    },
+    sys::channel::Channel,
+};
+
+/// How long after the call's last moment its result may come. A survey of many changes is slow.
+const TIME_TO_ANSWER: Duration = Duration::from_secs(60);
+
+/// How often to look whether a shell has moved us to the foreground.
+const GLANCE: Duration = Duration::from_millis(50);
+
+/// Must be called in a process with one thread. If that ends, so does all that the call started.
+pub(crate) fn call(
+    name: &Label,
+    options: CallOptions,
+    io: Io,
+    caller: Option<&Channel>,
+) -> Result<Report> {
+    let (resident, sandbox) = registry::connect(name)?;
+    let timeout = options.timeout.unwrap_or(sandbox.timeout);
+    let grace = options.stop_timeout.unwrap_or(sandbox.stop_timeout);
+    let last_moment = Instant::now() + timeout.duration() + grace.duration();
+    let max_output = options.max_output.unwrap_or(sandbox.max_output);
+    let (mut attendant, stdio) = Attendant::new(io, max_output, caller)?;
+    let (terminal, pipes) = stdio.into_parts();
+    // A resident that has stopped listening has left its reason, or the end of the stream.
+    let _ = resident.send_with(
+        &ToResident::Call(Box::new(options), terminal),
+        &pipes.iter().map(AsFd::as_fd).collect::<Vec<_>>(),
+    );
+    drop(pipes);
+
+    let mut report = attend(&resident, &mut attendant, last_moment + TIME_TO_ANSWER)?;
+    attendant.streams.close_input();
+    attendant.streams.cut_short();
+    let still_open = attendant.conclude(&mut report, last_moment, Cause::TimedOut(timeout))?;
+    if !still_open.is_empty() {
+        // If the sandbox has ended meanwhile, nothing is left to write to them.
+        let fds: Vec<_> = still_open.iter().map(AsFd::as_fd).collect();
+        let _ = resident.send_with(&ToResident::Discard, &fds);
+    }
+    Ok(report)
+}
+
+fn attend(resident: &Channel, attendant: &mut Attendant, until: Instant) -> Result<Report> {
+    // If this fails, the next thing to be heard says why.
+    let tell = |message| drop(resident.send(&message));
+    let pass_on = |order| {
+        tell(ToResident::Order(order));
+        Ok(())
+    };
+    loop {
+        let own = attendant.interests().map(|(source, fd, flags)| (Some(source), fd, flags));
+        let interests = own.chain([(None, resident.as_fd(), PollFlags::IN)]);
+        for (source, _) in wait(interests, Some(Instant::now() + GLANCE))? {
+            match source.map(|source| attendant.handle(source, &pass_on)).transpose()? {
+                Some(Some(Wish::Cancel)) => tell(ToResident::Cancel),
+                // The resident answers once the call's processes are gone.
+                Some(Some(Wish::Kill)) => resident.say_no_more(),
+                Some(None) => {}
+                None => match resident.receive_with().ok().flatten().ok_or_else(lost)? {
+                    (FromResident::Started, mut fds) => attendant.on_started(fds.pop())?,
+                    (FromResident::Stopped, _) => attendant.on_stopped(&pass_on)?,
+                    (FromResident::Finished(report), _) => return Ok(*report),
+                    (FromResident::Failed(error), _) => return Err(error),
+                },
+            }
+        }
+        attendant.streams.follow_foreground();
+        if Instant::now() > until && !resident.is_readable() {
+            return Err(Error::runtime("the sandbox's supervisor does not answer")
+                .with_remedy("end it with `agentbox stop`"));
+        }
+    }
+}
+
+fn lost() -> Error {
+    Error::runtime("the sandbox's supervisor has gone, and the sandbox with it")
+}

@@ -1,0 +1,50 @@
+//! Named sandboxes, which stay and take calls.
+//!
+//! Each has a supervisor of its own, the resident, which listens on a socket in the caller's
+//! runtime directory. The process that makes a call attends to its stdio and signals. The resident
+//! keeps its time and gives its result, through the interface that every tier has.
+
+mod call;
+mod registry;
+mod resident;
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::{
+    call::call,
+    registry::{Listed, list, stop},
+    resident::{Owner, serve},
+};
+use crate::{
+    error::Error,
+    policy::CallOptions,
+    report::Report,
+    tier::{Order, TerminalSettings},
+};
+
+/// Of the messages below, which a sandbox started by another release may not understand.
+const PROTOCOL: u32 = 1;
+
+/// How long the resident waits for the rest of a message, or for room for one.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+#[derive(Serialize, Deserialize)]
+enum ToResident {
+    /// The first message. Without a terminal, it comes with the pipes.
+    Call(Box<CallOptions>, Option<TerminalSettings>),
+    Order(Order),
+    Cancel,
+    /// The last, with the ends of the output that the background can still write to.
+    Discard,
+}
+
+#[derive(Serialize, Deserialize)]
+enum FromResident {
+    /// Comes with the terminal, if the call has one.
+    Started,
+    Stopped,
+    Finished(Box<Report>),
+    Failed(Error),
+}

@@ -1,0 +1,295 @@
+//! The record and the socket of each named sandbox, in the caller's runtime directory.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::net::{UnixListener, UnixStream},
+    },
+    path::{Path, PathBuf},
+    time::{Duration, SystemTime},
+};
+
+use rustix::process::getpid;
+use serde::{Deserialize, Serialize};
+
+use super::PROTOCOL;
+use crate::{
+    error::{Error, Result, Step},
+    host::{dirs, files, processes::Identity},
+    plan::{Label, Period, Plan, Size},
+    report::{Outcome, Report},
+    sys::{self, channel::Channel, process::exits_within},
+};
+
+const FORMAT_VERSION: u32 = 1;
+
+/// How long the record of a sandbox that ended by itself is kept, to say why it did.
+const REMEMBERED: Duration = Duration::from_secs(3600);
+
+/// How long after its grace period a supervisor may take to store the changes and exit.
+const TIME_TO_CONCLUDE: Duration = Duration::from_secs(60);
+
+/// Later versions only add to it, so that any release can list and stop any sandbox.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    version: u32,
+    supervisor: Identity,
+    protocol: u32,
+    /// Once it takes calls.
+    listed: Option<Listed>,
+    /// Once it has ended.
+    report: Option<Report>,
+}
+
+/// A sandbox as `ps --json` shows it.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Listed {
+    pub name: Label,
+    /// Of its supervisor.
+    pub pid: u32,
+    pub tier: String,
+    /// Where calls start.
+    pub workspace: String,
+    pub changes: Option<Label>,
+    pub started: String,
+    pub expires: String,
+    pub timeout: Period,
+    pub stop_timeout: Period,
+    pub max_output: Size,
+}
+
+impl Listed {
+    pub(super) fn new(name: &Label, plan: &Plan, lifetime: Period) -> Self {
+        let now = SystemTime::now();
+        let [started, expires] = [now, now + lifetime.duration()]
+            .map(|time| humantime::format_rfc3339_seconds(time).to_string());
+        Self {
+            name: name.clone(),
+            pid: std::process::id(),
+            tier: plan.tier.to_string(),
+            workspace: plan.process.cwd.to_string_lossy().into_owned(),
+            changes: None,
+            started,
+            expires,
+            timeout: plan.limits.timeout,
+            stop_timeout: plan.limits.stop_timeout,
+            max_output: plan.limits.max_output,
+        }
+    }
+}
+
+struct Registry {
+    path: PathBuf,
+    dir: File,
+}
+
+impl Registry {
+    /// `None` if there is none yet, and so no sandbox.
+    fn open() -> Result<Option<Self>> {
+        let runtime = dirs::runtime();
+        let path = runtime.join("sandboxes");
+        match dirs::check_private(&runtime).and_then(|()| File::open(&path)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            dir => Ok(Some(Self { dir: dir.map_err(unusable)?, path })),
+        }
+    }
+
+    fn create() -> Result<Self> {
+        if let Some(registry) = Self::open()? {
+            return Ok(registry);
+        }
+        dirs::create_private(&dirs::runtime().join("sandboxes")).map_err(unusable)?;
+        Self::open()?.ok_or_else(|| unusable(io::ErrorKind::NotFound.into()))
+    }
+
+    /// Keeps others from claiming or removing a name meanwhile.
+    fn locked<T>(&self, change: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.dir.lock().map_err(unusable)?;
+        let result = change();
+        self.dir.unlock().map_err(unusable).and(result)
+    }
+
+    fn record_path(&self, name: &Label) -> PathBuf {
+        self.path.join(format!("{name}.json"))
+    }
+
+    /// By way of our descriptor, because the path of a socket has at most 107 bytes.
+    fn socket_path(&self, name: &Label) -> PathBuf {
+        format!("/proc/self/fd/{}/{name}.sock", self.dir.as_raw_fd()).into()
+    }
+
+    /// A damaged record names no supervisor, and so counts as none.
+    fn read(&self, name: &Label) -> Option<Record> {
+        serde_json::from_slice(&fs::read(self.record_path(name)).ok()?).ok()
+    }
+
+    fn write(&self, name: &Label, record: &Record) -> Result<()> {
+        let content = serde_json::to_vec(record).map_err(io::Error::from);
+        content
+            .and_then(|content| files::replace(&self.record_path(name), &content))
+            .map_err(unusable)
+    }
+
+    fn remove(&self, name: &Label) -> Result<()> {
+        remove_file(&self.socket_path(name)).and(remove_file(&self.record_path(name)))
+    }
+
+    /// Removes what ended sandboxes have left, and returns the others. It needs the lock.
+    fn sweep(&self) -> Result<Vec<Listed>> {
+        let mut running = Vec::new();
+        for entry in fs::read_dir(&self.path).map_err(unusable)?.flatten() {
+            let is_old = || {
+                let modified = entry.metadata().and_then(|meta| meta.modified());
+                modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > REMEMBERED))
+            };
+            let file_name = entry.file_name();
+            let Some(name) = file_name.to_str().and_then(|name| name.strip_suffix(".json")) else {
+                continue;
+            };
+            match name.parse().map(|name| (self.read(&name), name)) {
+                Err(_) if files::is_draft(&entry.path()) => remove_file(&entry.path())?,
+                Ok((Some(record), _)) if record.hold().is_some() => running.extend(record.listed),
+                Ok((Some(Record { report: Some(_), .. }), _)) if !is_old() => {}
+                Ok((_, name)) => self.remove(&name)?,
+                Err(_) => {}
+            }
+        }
+        running.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(running)
+    }
+}
+
+fn remove_file(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() != io::ErrorKind::NotFound => Err(unusable(error)),
+        _ => Ok(()),
+    }
+}
+
+fn unusable(cause: io::Error) -> Error {
+    Error::setup(format!("cannot keep named sandboxes in {}", dirs::runtime().display()))
+        .caused_by(cause)
+        .with_remedy("set XDG_RUNTIME_DIR to a directory of your own")
+}
+
+fn unknown(name: &Label) -> Error {
+    Error::input(format!("there is no sandbox named `{name}`"))
+        .with_remedy(format!("see `agentbox ps`, or make it with `agentbox start {name}`"))
+}
+
+impl Record {
+    /// A pidfd of the supervisor, unless the sandbox has ended.
+    fn hold(&self) -> Option<OwnedFd> {
+        self.supervisor.open().filter(|_| self.report.is_none())
+    }
+
+    fn ended(&self, name: &Label) -> Error {
+        let why = match self.report.as_ref().map(|report| (report.outcome, &report.error)) {
+            None => "its supervisor was killed",
+            Some((Outcome::TimedOut, _)) => "its --lifetime is over",
+            Some((Outcome::OutOfMemory, _)) => "it ran out of memory",
+            Some((_, Some(error))) => error,
+            Some(_) => "it was stopped",
+        };
+        Error::input(format!("the sandbox `{name}` has ended: {why}"))
+            .with_remedy(format!("make it again with `agentbox start {name}`"))
+    }
+}
+
+/// A supervisor's hold on its name. Dropping it removes the record, unless that has a result.
+pub(super) struct Claim {
+    registry: Registry,
+    name: Label,
+    record: Record,
+}
+
+impl Claim {
+    pub(super) fn new(name: &Label) -> Result<Self> {
+        let registry = Registry::create()?;
+        let record = Record {
+            version: FORMAT_VERSION,
+            supervisor: Identity::of(getpid()).step("inspect this process")?,
+            protocol: PROTOCOL,
+            listed: None,
+            report: None,
+        };
+        registry.locked(|| {
+            if registry.read(name).is_some_and(|record| record.hold().is_some()) {
+                return Err(Error::input(format!("a sandbox named `{name}` is running already"))
+                    .with_remedy(format!("choose another name, or run `agentbox stop {name}`")));
+            }
+            registry.sweep()?;
+            registry.remove(name).and_then(|()| registry.write(name, &record))
+        })?;
+        Ok(Self { registry, name: name.clone(), record })
+    }
+
+    pub(super) fn listen(&mut self, listed: Listed) -> Result<UnixListener> {
+        let listener = UnixListener::bind(self.registry.socket_path(&self.name));
+        let listener = listener.and_then(|it| it.set_nonblocking(true).map(|()| it));
+        self.record.listed = Some(listed);
+        self.registry.locked(|| self.registry.write(&self.name, &self.record))?;
+        listener.map_err(unusable)
+    }
+
+    /// Frees the name, and leaves the result for `stop`, or for a call that comes too late.
+    pub(super) fn conclude(mut self, report: &Report) -> Result<()> {
+        self.record.report = Some(report.clone());
+        let Self { registry, name, record } = &self;
+        registry
+            .locked(|| remove_file(&registry.socket_path(name)).and(registry.write(name, record)))
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        if self.record.report.is_none() {
+            // The next sweep takes what is left.
+            let _ = self.registry.locked(|| self.registry.remove(&self.name));
+        }
+    }
+}
+
+pub(crate) fn list() -> Result<Vec<Listed>> {
+    Registry::open()?.map_or(Ok(Vec::new()), |registry| registry.locked(|| registry.sweep()))
+}
+
+pub(super) fn connect(name: &Label) -> Result<(Channel, Listed)> {
+    let registry = Registry::open()?.ok_or_else(|| unknown(name))?;
+    let record = registry.read(name).ok_or_else(|| unknown(name))?;
+    let connected = UnixStream::connect(registry.socket_path(name));
+    match (connected, &record.listed) {
+        (Ok(stream), Some(listed)) if record.protocol == PROTOCOL => {
+            Ok((OwnedFd::from(stream).into(), listed.clone()))
+        }
+        _ if record.hold().is_none() => Err(record.ended(name)),
+        (_, None) => Err(Error::input(format!("the sandbox `{name}` is still starting"))
+            .with_remedy("wait until `agentbox start` has returned")),
+        (Ok(_), _) => Err(Error::input(format!("another release of agentbox started `{name}`"))
+            .with_remedy("call it with that release, or stop it and start it again")),
+        (Err(cause), _) => Err(cause).step(format_args!("reach the sandbox `{name}`")),
+    }
+}
+
+/// Ends a sandbox, and waits until nothing of it runs. There is no result if it had been killed.
+pub(crate) fn stop(name: &Label) -> Result<Option<Report>> {
+    let registry = Registry::open()?.ok_or_else(|| unknown(name))?;
+    let record = registry.read(name).ok_or_else(|| unknown(name))?;
+    if let Some(pidfd) = record.supervisor.open() {
+        let send = |signal| sys::signal::send_to(&pidfd, signal).step("signal the supervisor");
+        send(libc::SIGTERM).and(send(libc::SIGCONT))?;
+        let grace = record.listed.as_ref().map_or(Duration::ZERO, |it| it.stop_timeout.duration());
+        if !exits_within(&pidfd, Some(grace + TIME_TO_CONCLUDE)) {
+            send(libc::SIGKILL)?;
+            exits_within(&pidfd, None);
+        }
+    }
+    registry.locked(|| match registry.read(name) {
+        Some(last) if last.supervisor == record.supervisor => {
+            registry.remove(name).map(|()| last.report)
+        }
+        _ => Ok(None),
+    })
+}

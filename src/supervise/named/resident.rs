@@ -1,0 +1,348 @@
+//! The supervisor of a named sandbox: keeps its lifetime, and the time and result of each call.
+
+use std::{
+    collections::BTreeMap,
+    fs, io,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixListener,
+    },
+    time::Instant,
+};
+
+use rustix::{event::PollFlags, process::Resource};
+
+use super::{FromResident, Listed, PATIENCE, ToResident, registry::Claim};
+use crate::{
+    error::{Error, ErrorKind, Result, Step},
+    host::Host,
+    image,
+    plan::Label,
+    policy::{self, CallOptions, Layers},
+    report::{Outcome, Report},
+    supervise::{
+        course::{Course, Measure},
+        outcome::Cause,
+        signals::{Received, Signals},
+        site::{self, Site},
+        wait,
+    },
+    sys::channel::Channel,
+    tier::{Call, CallId, End, Event, Order, Recipient, Stdio},
+};
+
+/// Each takes a few descriptors here, and a process inside.
+const MAX_CALLS: usize = 200;
+
+/// Whoever has started the sandbox.
+pub(crate) trait Owner {
+    /// The sandbox ends when this does: gently if it is only shut for writing, and else at once.
+    fn lifeline(&self) -> Option<BorrowedFd<'_>>;
+
+    fn on_ready(&self, sandbox: &Listed, warnings: Vec<String>) -> Result<()>;
+
+    /// Comes before the calls that were running hear of the end.
+    fn on_end(&self, report: &Report);
+}
+
+#[derive(Clone, Copy)]
+enum Source {
+    Signals,
+    Lifeline,
+    Door,
+    Client(u64),
+    Site(site::Source),
+}
+
+struct Client {
+    channel: Channel,
+    /// Until the end of its stream.
+    is_heard: bool,
+    call: Option<CallId>,
+    /// While its call has no result.
+    course: Option<Course>,
+}
+
+impl Client {
+    /// A client that has gone, or stalls, shows as the end of its stream.
+    fn tell(&self, message: &FromResident, fd: Option<BorrowedFd>) {
+        if self.channel.send_with(message, fd.as_slice()).is_err() {
+            self.channel.hang_up();
+        }
+    }
+}
+
+struct Resident<'a> {
+    site: Site<'a>,
+    signals: Signals,
+    lifeline: Option<BorrowedFd<'a>>,
+    door: Option<UnixListener>,
+    clients: BTreeMap<u64, Client>,
+    visits: u64,
+}
+
+/// Starts a sandbox and supervises it to its end. Must be called in a process with one thread.
+pub(crate) fn serve(
+    name: &Label,
+    mut layers: Layers,
+    host: &Host,
+    owner: &dyn Owner,
+) -> Result<()> {
+    // First, so that the socket's directory exists to be hidden.
+    let mut claim = Claim::new(name)?;
+    layers.stays = true;
+    layers.change_set.get_or_insert_with(|| name.clone());
+    image::attach(&mut layers, host)?;
+    let mut plan = policy::plan_to_run(layers, Vec::new(), host)?;
+    let mut warnings = std::mem::take(&mut plan.warnings);
+    let lifetime = plan.lifetime.ok_or_else(|| Error::setup("the plan has no lifetime"))?;
+    let course = Course::begin(lifetime, plan.limits.stop_timeout, Cause::Outlived);
+    let signals = Signals::take_over().step("take over signals")?;
+    let site = Site::launch(&mut plan, no_stdio().step("create a pipe")?, course)?;
+    allow_more_descriptors();
+    let (lifeline, clients) = (owner.lifeline(), BTreeMap::new());
+    let mut resident = Resident { site, signals, lifeline, door: None, clients, visits: 0 };
+
+    while !resident.site.is_gone {
+        resident.turn().or_else(|error| resident.site.fail(error))?;
+        if resident.site.course.has_started && resident.door.is_none() {
+            let listed = Listed::new(name, resident.site.plan, lifetime);
+            resident.door = Some(claim.listen(listed.clone())?);
+            warnings.extend(resident.site.running.take_warnings());
+            owner.on_ready(&listed, std::mem::take(&mut warnings))?;
+        }
+    }
+    let Resident { site, clients, door, lifeline: kept_lifeline, signals, .. } = resident;
+    let report = site.conclude(|_| Ok(()));
+    let report = report.unwrap_or_else(|error| error.with_kind(ErrorKind::Runtime).into());
+    if door.is_none() {
+        return Err(never_started(&report));
+    }
+    // An owner that has ended it has no use for the record.
+    let is_wanted = lifeline.is_none() || kept_lifeline.is_some();
+    let concluded = if is_wanted { claim.conclude(&report) } else { Ok(drop(claim)) };
+    owner.on_end(&report);
+    for client in clients.values().filter(|it| it.call.is_none() || it.course.is_some()) {
+        client.tell(&last_words(&report, client.course.as_ref()), None);
+    }
+    drop(signals);
+    concluded
+}
+
+/// Its first process needs something on the first three descriptors.
+fn no_stdio() -> io::Result<Stdio> {
+    let closed = OwnedFd::from(io::pipe()?.0);
+    Ok(Stdio::Pipes([closed.try_clone()?, closed.try_clone()?, closed]))
+}
+
+/// Only once the sandbox is forked, which keeps the caller's limit.
+fn allow_more_descriptors() {
+    let mut limit = rustix::process::getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    // With fewer, a call fails to start sooner.
+    let _ = rustix::process::setrlimit(Resource::Nofile, limit);
+}
+
+fn never_started(report: &Report) -> Error {
+    Error::setup(match (report.outcome, &report.error) {
+        (_, Some(error)) => error,
+        (Outcome::TimedOut, _) => "the sandbox's --lifetime was over before it had started",
+        (Outcome::OutOfMemory, _) => "the sandbox ran out of --memory before it had started",
+        _ => "the sandbox was stopped before it had started",
+    })
+}
+
+fn ending() -> Error {
+    Error::setup("the sandbox is ending").with_remedy("start it again")
+}
+
+/// For a call that the sandbox's end has overtaken.
+fn last_words(sandbox: &Report, course: Option<&Course>) -> FromResident {
+    let Some(course) = course else { return FromResident::Failed(ending()) };
+    let mut report = sandbox.clone();
+    course.ending.add_to(&mut report, course.began.elapsed());
+    report.warnings.push("the whole sandbox has ended".to_owned());
+    FromResident::Finished(Box::new(report))
+}
+
+/// A sandbox that was started before the socket's directory existed may be able to see it.
+fn is_our_caller(channel: &Channel) -> io::Result<bool> {
+    let (pid, uid) = channel.peer()?;
+    let namespace = |process: &str| fs::read_link(format!("/proc/{process}/ns/user"));
+    Ok(uid == rustix::process::geteuid().as_raw()
+        && namespace(&pid.to_string())? == namespace("self")?)
+}
+
+impl Resident<'_> {
+    fn turn(&mut self) -> Result<()> {
+        let courses = self.clients.values().filter_map(|client| client.course.as_ref()?.due());
+        let due = courses.chain(self.site.due()).min();
+        let heard = self.clients.iter().filter(|(_, client)| client.is_heard);
+        let own = [(Source::Signals, self.signals.as_fd())]
+            .into_iter()
+            .chain(self.lifeline.map(|lifeline| (Source::Lifeline, lifeline)))
+            .chain(heard.map(|(&id, client)| (Source::Client(id), client.channel.as_fd())))
+            .chain(self.door.as_ref().map(|door| (Source::Door, door.as_fd())))
+            .map(|(source, fd)| (source, fd, PollFlags::IN));
+        let site =
+            self.site.interests().map(|(source, fd, flags)| (Source::Site(source), fd, flags));
+        for (source, ready) in wait(site.chain(own), due)? {
+            match source {
+                Source::Signals => self.on_signal()?,
+                Source::Lifeline => self.on_lifeline(ready)?,
+                Source::Door => self.admit(),
+                Source::Client(id) => self.hear(id)?,
+                Source::Site(site::Source::Sandbox(source)) if let Some(call) = source.call() => {
+                    let event = self.site.running.handle(source, ready);
+                    self.on_call_event(call, event)?;
+                }
+                Source::Site(source) => drop(self.site.handle(source, ready)?),
+            }
+        }
+        let now = Instant::now();
+        for id in self.clients.keys().copied().collect::<Vec<_>>() {
+            self.steer(id, |course| course.keep_time(now))?;
+        }
+        self.clients.retain(|_, client| client.is_heard || client.course.is_some());
+        self.site.keep_time().map(drop)
+    }
+
+    fn on_signal(&mut self) -> Result<()> {
+        match self.signals.next().step("read a signal")? {
+            Some(Received::Forward(_, Recipient::CommandGroup)) => {
+                self.site.terminate(Cause::Cancelled)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn on_lifeline(&mut self, ready: PollFlags) -> Result<()> {
+        let has_ended =
+            |fd: &mut BorrowedFd| !matches!(rustix::io::read(*fd, &mut [0; 512]), Ok(1..));
+        match self.lifeline.take_if(has_ended) {
+            Some(_) if ready.contains(PollFlags::HUP) => self.site.kill(Cause::Cancelled),
+            Some(_) => self.site.terminate(Cause::Cancelled),
+            None => Ok(()),
+        }
+    }
+
+    fn admit(&mut self) {
+        let Some(Ok((stream, _))) = self.door.as_ref().map(UnixListener::accept) else { return };
+        let channel = Channel::from(OwnedFd::from(stream));
+        let client = Client { channel, is_heard: true, call: None, course: None };
+        let is_ours =
+            client.channel.bound_waits(PATIENCE).and_then(|()| is_our_caller(&client.channel));
+        let refusal = if !is_ours.unwrap_or(false) {
+            Error::input("the sandbox takes calls only from the user and namespace that started it")
+                .with_remedy("make the call from outside any sandbox")
+        } else if self.clients.len() >= MAX_CALLS {
+            Error::setup(format!("the sandbox has reached its limit of {MAX_CALLS} calls at once"))
+                .with_remedy("wait for one to end")
+        } else {
+            self.visits += 1;
+            self.clients.insert(self.visits, client);
+            return;
+        };
+        client.tell(&FromResident::Failed(refusal), None);
+    }
+
+    fn hear(&mut self, id: u64) -> Result<()> {
+        let Some(client) = self.clients.get_mut(&id) else { return Ok(()) };
+        match (client.channel.receive_with().ok().flatten(), client.call) {
+            (Some((ToResident::Call(options, terminal), fds)), None) => {
+                self.site.wake()?;
+                match Stdio::from_parts(terminal, fds)
+                    .and_then(|it| start(&mut self.site, *options, it))
+                {
+                    Ok((call, course)) => (client.call, client.course) = (Some(call), Some(course)),
+                    Err(error) => client.tell(&FromResident::Failed(error), None),
+                }
+                Ok(())
+            }
+            (Some((ToResident::Order(order), _)), Some(call)) => {
+                self.site.running.order(Some(call), order)
+            }
+            (Some((ToResident::Cancel, _)), _) => {
+                self.steer(id, |course| course.terminate(Cause::Cancelled))
+            }
+            (Some((ToResident::Discard, fds)), Some(call)) => {
+                self.site.running.discard_output(call, &fds)
+            }
+            _ => {
+                client.is_heard = false;
+                self.steer(id, |course| course.kill(Some(Cause::Cancelled)))
+            }
+        }
+    }
+
+    /// Takes the measure that `decide` finds for a client's call, if that is still running.
+    fn steer(
+        &mut self,
+        id: u64,
+        decide: impl FnOnce(&mut Course) -> Option<Measure>,
+    ) -> Result<()> {
+        let Some(Client { call, course: Some(course), .. }) = self.clients.get_mut(&id) else {
+            return Ok(());
+        };
+        match decide(course) {
+            Some(Measure::Order(order)) => self.site.running.order(*call, order),
+            Some(Measure::Destroy) => self.conclude(id, None),
+            None => Ok(()),
+        }
+    }
+
+    fn on_call_event(&mut self, call: CallId, event: Result<Option<Event>>) -> Result<()> {
+        let Some((&id, client)) = self.clients.iter_mut().find(|(_, it)| it.call == Some(call))
+        else {
+            return Ok(());
+        };
+        let Some(course) = &mut client.course else { return Ok(()) };
+        match event {
+            Ok(Some(Event::Started { terminal, .. })) => {
+                course.has_started = true;
+                client.tell(&FromResident::Started, terminal.as_ref().map(AsFd::as_fd));
+            }
+            Ok(Some(Event::Stopped)) => client.tell(&FromResident::Stopped, None),
+            Ok(Some(Event::Ended(end))) => course.ending.end = Some(end),
+            Ok(Some(Event::Expired)) => self.steer(id, Course::expire)?,
+            Ok(Some(Event::Gone)) => self.conclude(id, None)?,
+            Ok(Some(Event::OutOfMemory) | None) => {}
+            Err(error) => self.conclude(id, Some(error))?,
+        }
+        Ok(())
+    }
+
+    fn conclude(&mut self, id: u64, failure: Option<Error>) -> Result<()> {
+        let Some(client) = self.clients.get_mut(&id) else { return Ok(()) };
+        let (Some(call), Some(course)) = (client.call, &mut client.course) else { return Ok(()) };
+        // It gets the sandbox's own result.
+        if self.site.is_gone || self.site.course.ending.cause.is_some() {
+            return Ok(());
+        }
+        // The command may have ended by itself just as its time ran out.
+        if course.ending.cause.is_some() || failure.is_some() {
+            self.site.running.order(Some(call), Order::Kill)?;
+        }
+        // The command is killed with its keeper, which `kill -9 -1` from inside is enough for.
+        course.ending.end.get_or_insert(End::Signaled(libc::SIGKILL));
+        let Some(report) = self.site.conclude_call(call, course)? else { return Ok(()) };
+        client.course = None;
+        client.tell(
+            &failure.map_or(FromResident::Finished(Box::new(report)), FromResident::Failed),
+            None,
+        );
+        Ok(())
+    }
+}
+
+fn start(site: &mut Site, options: CallOptions, stdio: Stdio) -> Result<(CallId, Course)> {
+    if site.course.ending.cause.is_some() {
+        return Err(ending());
+    }
+    let (timeout, grace) = options.periods(site.plan)?;
+    let mut course = Course::begin(timeout, grace, Cause::TimedOut);
+    let invocation = options.into_invocation(site.plan);
+    course.ending.program = invocation.args.first().cloned();
+    let expiry = course.expiry() - course.began;
+    Ok((site.running.start_call(Call { invocation, stdio, expiry })?, course))
+}

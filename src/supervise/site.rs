@@ -1,0 +1,181 @@
+//! A running sandbox with all that serves it from outside, whether it runs one command or stays.
+
+use std::{os::fd::BorrowedFd, time::Instant};
+
+use rustix::event::PollFlags;
+
+use super::{
+    audit::Auditor,
+    course::{Course, Measure},
+    outcome::Cause,
+};
+use crate::{
+    error::{Error, Result},
+    net::Gateway,
+    plan::Plan,
+    report::Report,
+    tier::{self, CallId, Event, Running, Stdio},
+};
+
+#[derive(Clone, Copy)]
+pub(super) enum Source {
+    Gateway,
+    Sandbox(tier::Source),
+}
+
+pub(super) struct Site<'a> {
+    pub plan: &'a Plan,
+    pub running: Running<'a>,
+    pub course: Course,
+    pub is_gone: bool,
+    gateway: Option<Gateway>,
+    auditor: Auditor<'a>,
+}
+
+impl<'a> Site<'a> {
+    pub(super) fn launch(plan: &'a mut Plan, stdio: Stdio, course: Course) -> Result<Self> {
+        let gateway = Gateway::start(plan).map_err(Error::before_start)?;
+        let plan = &*plan;
+        let auditor = Auditor::new(&plan.audit);
+        let running = tier::launch(plan, stdio, course.expiry())?;
+        Ok(Self { plan, running, course, is_gone: false, gateway, auditor })
+    }
+
+    pub(super) fn interests(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
+        let sandbox =
+            self.running.sources().map(|(source, fd, flags)| (Source::Sandbox(source), fd, flags));
+        let gateway =
+            self.gateway.iter().map(|gateway| (Source::Gateway, gateway.alarm(), PollFlags::IN));
+        sandbox.chain(gateway)
+    }
+
+    pub(super) fn due(&self) -> Option<Instant> {
+        self.course.due().into_iter().chain(self.running.next_tick()).min()
+    }
+
+    /// For a source that is no call's. Returns the events that are left for the caller to act on:
+    /// the start, and a stop by job control.
+    pub(super) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Option<Event>> {
+        match source {
+            Source::Gateway => self.gateway.as_ref().map_or(Ok(None), |it| Err(it.failure())),
+            Source::Sandbox(source) => {
+                let event = self.running.handle(source, ready)?;
+                self.on_event(event)
+            }
+        }
+    }
+
+    fn on_event(&mut self, event: Option<Event>) -> Result<Option<Event>> {
+        match event {
+            Some(Event::Started { terminal, doors }) => {
+                self.course.has_started = true;
+                self.gateway.iter().try_for_each(|gateway| gateway.serve(&doors))?;
+                return Ok(Some(Event::Started { terminal, doors: Vec::new() }));
+            }
+            Some(Event::Stopped) | None => return Ok(event),
+            Some(Event::Ended(end)) => self.course.ending.end = Some(end),
+            Some(Event::OutOfMemory) => self.kill(Cause::OutOfMemory(self.plan.limits.memory))?,
+            Some(Event::Expired) => self.kill(self.course.overrun.clone())?,
+            Some(Event::Gone) => self.is_gone = true,
+        }
+        Ok(None)
+    }
+
+    /// Does what is due. Returns whether that included the regular look at the sandbox.
+    pub(super) fn keep_time(&mut self) -> Result<bool> {
+        let now = Instant::now();
+        let is_tick = self.running.next_tick().is_some_and(|due| due <= now);
+        if is_tick {
+            self.auditor.patrol();
+            let event = self.running.tick()?;
+            self.on_event(event)?;
+        }
+        let measure = self.course.keep_time(now);
+        self.take(measure).map(|()| is_tick)
+    }
+
+    pub(super) fn terminate(&mut self, cause: Cause) -> Result<()> {
+        let measure = self.course.terminate(cause);
+        self.take(measure)
+    }
+
+    pub(super) fn kill(&mut self, cause: Cause) -> Result<()> {
+        let measure = self.course.kill(Some(cause));
+        self.take(measure)
+    }
+
+    fn take(&self, measure: Option<Measure>) -> Result<()> {
+        match measure {
+            Some(Measure::Order(order)) => return self.running.order(None, order),
+            Some(Measure::Destroy) => self.running.destroy(),
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// A sandbox that can no longer be supervised must not go on. Gives back a failure to set up.
+    pub(super) fn fail(&mut self, error: Error) -> Result<()> {
+        if !self.course.has_started {
+            return Err(error);
+        }
+        self.running.destroy();
+        self.course.ending.cause.get_or_insert(Cause::Failed(error));
+        self.is_gone = true;
+        Ok(())
+    }
+
+    /// Call it before a call starts, since nothing is watched while a sandbox is idle.
+    pub(super) fn wake(&mut self) -> Result<()> {
+        if self.running.next_tick().is_none() {
+            self.auditor.begin();
+        }
+        self.running.check_mounts()
+    }
+
+    /// The result of a call that is over, less its output. `None` if the sandbox is ending with it.
+    pub(super) fn conclude_call(
+        &mut self,
+        call: CallId,
+        course: &Course,
+    ) -> Result<Option<Report>> {
+        let summary = self.running.finish_call(call, course.ending.has_failed())?;
+        if summary.out_of_memory {
+            return self.kill(Cause::OutOfMemory(self.plan.limits.memory)).map(|()| None);
+        }
+        let wall_time = course.began.elapsed();
+        let mut report = course.ending.report(self.plan, summary, wall_time);
+        report.warnings.extend(self.auditor.check(wall_time));
+        self.gateway.iter().try_for_each(|gateway| gateway.report(&mut report))?;
+        Ok(Some(report))
+    }
+
+    /// The result of a sandbox that is gone, less its output. `await_flush` lets the gateway
+    /// deliver what was sent last.
+    pub(super) fn conclude(
+        self,
+        await_flush: impl FnOnce(&Gateway) -> Result<()>,
+    ) -> Result<Report> {
+        let Self { plan, running, mut course, gateway, mut auditor, .. } = self;
+        gateway.iter().for_each(Gateway::wind_down);
+        let summary = running.finish(course.ending.has_failed());
+        let wall_time = course.began.elapsed();
+        // Also after a failure of ours, since the command has run.
+        let findings = auditor.check(wall_time);
+        let summary = summary?;
+        if summary.out_of_memory {
+            course.ending.cause.get_or_insert(Cause::OutOfMemory(plan.limits.memory));
+        }
+        let mut report = course.ending.report(plan, summary, wall_time);
+        report.warnings.splice(..0, plan.warnings.iter().cloned());
+        report.warnings.extend(findings);
+        if let Some(gateway) = gateway {
+            if course.ending.cause.is_none() {
+                await_flush(&gateway)?;
+            }
+            if let Err(error) = gateway.conclude(&mut report) {
+                Cause::Failed(error).overrule(&mut report);
+            }
+        }
+        Ok(report)
+    }
+}

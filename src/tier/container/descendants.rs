@@ -1,0 +1,33 @@
+//! Finds and signals the processes that descend from this one.
+
+use std::{collections::BTreeMap, io};
+
+use super::memory;
+use crate::sys::{self, fs::read_beneath};
+
+/// A process that is forked meanwhile can be missed.
+pub(super) fn signal(signal: i32) -> io::Result<()> {
+    let proc = sys::fs::open_exact("/proc".as_ref())?;
+    let mut children = BTreeMap::<u32, Vec<_>>::new();
+    for pid in memory::processes(&proc)? {
+        // Any process can exit while it is being read.
+        let Ok(stat) = read_beneath(&proc, format!("{pid}/stat")) else { continue };
+        // The name before these fields is the process's own choice.
+        let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(1);
+        if let Some(parent) = fields.next().and_then(|parent| parent.parse().ok()) {
+            children.entry(parent).or_default().push(pid);
+        }
+    }
+    let mut pending = vec![std::process::id()];
+    while let Some(parent) = pending.pop() {
+        for pid in children.remove(&parent).unwrap_or_default() {
+            // The kernel kills a group at once, however fast its members fork.
+            if signal == libc::SIGKILL {
+                sys::signal::send(-pid.cast_signed(), signal)?;
+            }
+            sys::signal::send(pid.cast_signed(), signal)?;
+            pending.push(pid);
+        }
+    }
+    Ok(())
+}

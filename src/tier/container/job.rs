@@ -1,0 +1,161 @@
+//! The supervisor's hold on one reaper and its command: those of a whole run, or of one call.
+
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    path::PathBuf,
+};
+
+use rustix::event::PollFlags;
+use serde::Serialize;
+
+use super::{
+    protocol::{FromInit, Handle},
+    refusals::Refusals,
+};
+use crate::{
+    error::{Result, Step},
+    plan::{Invocation, Plan},
+    policy::explain::{Attempt, Explainer, Intent},
+    report::Denial,
+    sys::channel::Channel,
+    tier::{End, Event, Usage},
+};
+
+/// What a reaper has said.
+pub(super) enum Heard {
+    Event(Option<Event>),
+    /// These concern the sandbox as a whole.
+    Handles(Vec<(Handle, OwnedFd)>),
+    Sentry(Vec<OwnedFd>),
+    Idle {
+        calls: u64,
+    },
+}
+
+pub(super) struct Job<'a> {
+    /// Until the reaper has gone.
+    channel: Option<Channel>,
+    pub refusals: Refusals,
+    explainer: Option<Explainer<'a>>,
+    /// None for the `init` of a sandbox that stays.
+    program: Option<PathBuf>,
+    terminal: Option<OwnedFd>,
+    pub usage: Usage,
+    pub warnings: Vec<String>,
+    /// Whether the result has been given, so that what is left runs in the background.
+    pub is_concluded: bool,
+}
+
+impl<'a> Job<'a> {
+    pub(super) fn new(
+        plan: &'a Plan,
+        what: &Invocation,
+        channel: Channel,
+        refusals: Refusals,
+    ) -> Self {
+        Self {
+            channel: Some(channel),
+            refusals,
+            explainer: plan.explain.then(|| Explainer::new(plan, &what.args)),
+            program: what.args.first().map(|program| what.cwd.join(program)),
+            terminal: None,
+            usage: Usage::default(),
+            warnings: Vec::new(),
+            is_concluded: false,
+        }
+    }
+
+    pub(super) fn tell(&self, message: &impl Serialize, fds: &[OwnedFd]) -> Result<()> {
+        let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
+        match self.channel.as_ref().map_or(Ok(()), |channel| channel.send_with(message, &fds)) {
+            // It has ended, and its last words are still to be read.
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
+                ) =>
+            {
+                Ok(())
+            }
+            other => other.step("reach the sandbox's reaper"),
+        }
+    }
+
+    pub(super) fn channel(&self) -> Option<BorrowedFd<'_>> {
+        self.channel.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Whether nothing more can come of it.
+    pub(super) fn is_spent(&self) -> bool {
+        self.is_concluded && self.channel.is_none() && self.refusals.listener().is_none()
+    }
+
+    pub(super) fn answer(&mut self, ready: PollFlags) -> Result<()> {
+        self.refusals.answer(ready).step("answer a refused system call")
+    }
+
+    pub(super) fn hear(&mut self) -> Result<Heard> {
+        let Some(channel) = self.channel.take() else { return Ok(Heard::Event(None)) };
+        let Some((message, fds)) = channel.receive_with().step("hear the sandbox's reaper")? else {
+            return Ok(Heard::Event(Some(Event::Gone)));
+        };
+        self.channel = Some(channel);
+        Ok(Heard::Event(match message {
+            FromInit::Handles(kinds) => {
+                let handles = kinds.into_iter().zip(fds);
+                return Ok(Heard::Handles(
+                    handles.filter_map(|handle| self.keep(handle)).collect(),
+                ));
+            }
+            FromInit::Sentry => return Ok(Heard::Sentry(fds)),
+            FromInit::Idle { calls } => return Ok(Heard::Idle { calls }),
+            FromInit::Attempted(attempt) => {
+                self.explain(&attempt);
+                None
+            }
+            FromInit::Started { mut warnings } => {
+                self.warnings.append(&mut warnings);
+                if self.program.is_some() && !self.refusals.are_observed() {
+                    self.warnings.push(
+                        "refused system calls go unreported: the filter could get no listener"
+                            .to_owned(),
+                    );
+                }
+                Some(Event::Started { terminal: self.terminal.take(), doors: Vec::new() })
+            }
+            FromInit::Failed(error) => return Err(error),
+            FromInit::Stopped => Some(Event::Stopped),
+            FromInit::Ended(end) => {
+                if let (End::NotExecuted { errno, .. }, Some(path)) = (end, self.program.clone()) {
+                    self.explain(&Attempt { path, intent: Intent::Execute, errno });
+                }
+                Some(Event::Ended(end))
+            }
+            FromInit::Expired => Some(Event::Expired),
+            FromInit::Over(usage) => {
+                self.usage = usage;
+                Some(Event::Gone)
+            }
+        }))
+    }
+
+    /// Gives back a handle that is not the command's own.
+    fn keep(&mut self, (kind, fd): (Handle, OwnedFd)) -> Option<(Handle, OwnedFd)> {
+        match kind {
+            Handle::Terminal => self.terminal = Some(fd),
+            Handle::Listener => self.refusals.listen(fd),
+            _ => return Some((kind, fd)),
+        }
+        None
+    }
+
+    fn explain(&mut self, attempt: &Attempt) {
+        self.explainer.iter_mut().for_each(|explainer| explainer.consider(attempt));
+    }
+
+    /// The refused accesses to files, if they were observed.
+    pub(super) fn take_explained(&mut self, command_failed: bool) -> Option<Vec<Denial>> {
+        self.explainer.take().map(|explainer| explainer.into_denials(command_failed))
+    }
+}
