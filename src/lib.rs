@@ -15,6 +15,7 @@
 //! }
 //! ```
 
+mod changes;
 // This and `oci` are public for the binaries in `src/bin` alone, and no part of the API.
 #[doc(hidden)]
 pub mod cli;

@@ -152,9 +152,34 @@ pub struct Denial {
 }
 
 /// The files that a run changed in a copy of the workspace.
+///
+/// Paths are relative to the workspace, with bytes that are not UTF-8 replaced. A directory ends
+/// in `/`, and is listed only if its mode changed or nothing beneath it is listed.
+///
+/// ```no_run
+/// let policy = agentbox::Policy::from_toml("[filesystem]\nworkspace = 'cow'")?;
+/// let report = agentbox::Command::new("touch").arg("new").policy(&policy).output()?;
+/// if let Some(changes) = report.changes {
+///     println!("{} adds {:?}", changes.name, changes.added);
+/// }
+/// # Ok::<(), agentbox::Error>(())
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
-pub struct Changes {}
+pub struct Changes {
+    /// The name by which `agentbox changes` knows the set.
+    pub name: String,
+    /// What the workspace did not have.
+    pub added: Vec<String>,
+    /// What has another content, mode or type.
+    pub modified: Vec<String>,
+    /// What is gone.
+    pub deleted: Vec<String>,
+    /// How many paths have changed, listed or not.
+    pub count: u64,
+    /// Whether a list was cut short.
+    pub truncated: bool,
+}
 
 impl Report {
     pub(crate) fn new(outcome: Outcome, exit_code: i32) -> Self {

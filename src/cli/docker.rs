@@ -118,9 +118,6 @@ pub(super) struct Flags {
     #[arg(short, long, hide_short_help = true)]
     quiet: bool,
     /// Accepted, and not used
-    #[arg(long, value_name = "NAME", hide_short_help = true)]
-    name: Option<String>,
-    /// Accepted, and not used
     #[arg(short, long, value_name = "KEY=VALUE", hide_short_help = true)]
     label: Vec<String>,
 }

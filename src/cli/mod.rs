@@ -1,5 +1,6 @@
 //! The command line: parses, calls down, and prints the answer.
 
+mod changes;
 mod docker;
 mod exec;
 mod image;
@@ -36,6 +37,8 @@ enum Command {
     Exec(Box<exec::Exec>),
     /// Run one command on an image, as `docker run` does
     Run(Box<exec::Run>),
+    /// List, show, apply and discard what runs with `--workspace cow` have changed
+    Changes(changes::Changes),
     /// Import, pull, build, list and remove images
     Image(image::Image),
     /// List, show, check and learn policies
@@ -63,6 +66,7 @@ fn run(command: Command) -> Result<u8> {
     match command {
         Command::Exec(exec) => exec.run(),
         Command::Run(run) => run.run(),
+        Command::Changes(changes) => changes.run(),
         Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {

@@ -68,9 +68,12 @@ struct Files {
     /// Give the command only these programs of the host
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "image")]
     tools: Vec<Tool>,
-    /// How the current directory is shared: ro, rw or none [default: ro]
+    /// How the current directory is shared: ro, rw, cow (writes go to a change set) or none [default: ro]
     #[arg(long, value_name = "MODE")]
     workspace: Option<Workspace>,
+    /// Name the change set of a cow workspace [default: a random name]
+    #[arg(long, value_name = "NAME")]
+    name: Option<String>,
     /// Let the command read a host path
     #[arg(long, value_name = "PATH", value_parser = from_os::<UserPath>())]
     ro: Vec<UserPath>,
@@ -236,7 +239,13 @@ impl Options {
     /// The chosen policy, with these options on top.
     pub(super) fn into_layers(self, host: &Host) -> Result<Layers> {
         let mut layers = Layers::from(file::choose(self.policy.as_deref(), host)?);
+        let name = self.files.name.clone();
         layers.settings = layers.settings.under(self.into_settings(host));
+        // Otherwise it is Docker's name for a container, which may be anything and is not used.
+        if layers.settings.filesystem.workspace == Some(Workspace::CopyOnWrite) {
+            let name = name.map(|name| name.parse()).transpose();
+            layers.change_set = name.map_err(|error: Error| error.within("--name"))?;
+        }
         Ok(layers)
     }
 

@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::{
     error::{Result, Step},
-    report::{Denial, DenialKind, Report},
+    report::{Changes, Denial, DenialKind, Report},
     supervise::output::write_briefly,
     text::inert,
 };
@@ -62,9 +62,15 @@ pub(super) fn explain(report: &Report) {
     let denials = report.denials.iter().take(MAX_DENIALS_SHOWN).map(sentence);
     let more = report.denials.len().saturating_sub(MAX_DENIALS_SHOWN);
     let rest = (more > 0).then(|| format!("{more} more refusals; --report FILE lists them all"));
-    messages(
-        report.warnings.iter().cloned().chain(denials).chain(rest).chain(report.error.clone()),
-    );
+    let trouble = report.warnings.iter().cloned().chain(denials).chain(rest);
+    messages(trouble.chain(report.error.clone()).chain(report.changes.iter().map(next_steps)));
+}
+
+fn next_steps(Changes { name, count, .. }: &Changes) -> String {
+    let paths = if *count == 1 { "path" } else { "paths" };
+    format!(
+        "{count} {paths} changed; to see: agentbox changes diff {name}; to keep: agentbox changes apply {name}"
+    )
 }
 
 fn sentence(denial: &Denial) -> String {

@@ -47,7 +47,8 @@ pub(crate) struct HostUser {
     pub ids: Ids,
     /// Whether that is the kernel's own root, to whom `RLIMIT_NPROC` does not apply.
     pub is_real_root: bool,
-    /// The sources that only the caller can open, by their index among the plan's mounts.
+    /// The sources that only the caller can open, by their index among the plan's mounts. The
+    /// directory of a change set comes after them.
     pub trees: Vec<Option<OwnedFd>>,
 }
 
@@ -127,7 +128,8 @@ fn open_grants<'a>(
     let mut maps: Vec<(Ids, OwnedFd)> = Vec::new();
     let mut trees = Vec::new();
     let mut unmapped = Vec::new();
-    for bind in plan.mounts.iter().map(Mount::source) {
+    let change_set = plan.recording.iter().map(|recording| Some(&recording.directory));
+    for bind in plan.mounts.iter().map(Mount::source).chain(change_set) {
         let Some((bind, owner)) = bind.and_then(|bind| Some((bind, bind.owner?))) else {
             trees.push(None);
             continue;

@@ -29,6 +29,10 @@ pub(crate) fn state(host: &Host) -> PathBuf {
     xdg(host, "XDG_STATE_HOME", ".local/state").join(NAME)
 }
 
+pub(crate) fn change_sets(host: &Host) -> PathBuf {
+    state(host).join("changes")
+}
+
 pub(crate) fn data(host: &Host) -> PathBuf {
     xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME)
 }

@@ -18,7 +18,7 @@ use crate::plan::{Obeyed, Reader};
 
 /// At the top of a project.
 #[rustfmt::skip]
-const SETTINGS: &[&str] = &[
+pub(crate) const SETTINGS: &[&str] = &[
     // Agents
     ".claude", ".codex", ".cursor", ".gemini", ".windsurf", ".continue", ".mcp.json", ".aider.conf.yml",
     ".opencode", "opencode.json",

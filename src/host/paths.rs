@@ -59,6 +59,23 @@ pub(crate) fn links_on(path: &Path) -> Vec<PathBuf> {
     links
 }
 
+/// Where `path` leads or, once what is missing has been made, would lead. With the links on the way.
+pub(crate) fn destination(path: &Path) -> (PathBuf, Vec<PathBuf>) {
+    let mut pending: Vec<OsString> = path.iter().rev().map(Into::into).collect();
+    let (mut reached, mut links) = (PathBuf::from("/"), Vec::new());
+    while let Some(part) = pending.pop() {
+        reached = normalise(&reached.join(part));
+        if links.len() < MAX_LINKS
+            && let Ok(target) = fs::read_link(&reached)
+        {
+            pending.extend(target.iter().rev().map(Into::into));
+            links.push(reached.clone());
+            reached.pop();
+        }
+    }
+    (reached, links)
+}
+
 fn walk(path: &Path, links: &mut Vec<PathBuf>) -> io::Result<(PathBuf, Stat)> {
     let reversed = |path: &Path| -> Vec<OsString> { path.iter().rev().map(Into::into).collect() };
     let mut pending = reversed(path);

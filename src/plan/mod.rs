@@ -22,7 +22,7 @@ use serde::Serialize;
 
 pub(crate) use self::{
     label::Label,
-    mount::{Access, Audit, Bind, FileId, Mount, MountKind, Obeyed, Reader, Tmpfs},
+    mount::{Access, Audit, Bind, FileId, Mount, MountKind, Obeyed, Reader, Recording, Tmpfs},
     network::{AuditLog, Network, NetworkLevel, Pin, Published, Secret},
     units::{Cpus, Period, Size},
 };
@@ -235,6 +235,8 @@ pub(crate) struct Plan<L = Limits> {
     pub hostname: String,
     /// The root file system, in the order in which it is built. Landlock's rules follow from it.
     pub mounts: Vec<Mount>,
+    #[serde(rename = "change_set", skip_serializing_if = "Option::is_none")]
+    pub recording: Option<Recording>,
     /// What the first mount shows, if that is an image. Held so that nobody removes it.
     #[serde(skip)]
     pub image: Option<Arc<image::ImageRoot>>,
@@ -268,6 +270,7 @@ impl Plan<resources::Allotment> {
             namespaces: Vec::new(),
             hostname: String::new(),
             mounts: Vec::new(),
+            recording: None,
             image: None,
             hidden: Vec::new(),
             audit: Audit::default(),

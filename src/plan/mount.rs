@@ -7,7 +7,7 @@ use std::{
 
 use serde::Serialize;
 
-use super::{Ids, Size};
+use super::{Ids, Label, Size};
 use crate::text;
 
 #[derive(Clone, Debug, Serialize)]
@@ -86,6 +86,33 @@ pub(crate) enum Access {
     ReadWrite,
     /// Writable, but the changes go to a layer that ends with the sandbox.
     Private,
+    /// Writable, but the changes go to the plan's [`Recording`].
+    #[serde(rename = "cow")]
+    CopyOnWrite,
+}
+
+/// The change set that takes what the command writes to its workspace.
+#[derive(Clone, Debug, Serialize)]
+pub(crate) struct Recording {
+    pub name: Label,
+    /// Whether a set of that name is continued, rather than refused.
+    #[serde(skip)]
+    pub resumes: bool,
+    /// The source of the one bind whose access is [`Access::CopyOnWrite`].
+    #[serde(with = "text::os")]
+    pub workspace: PathBuf,
+    /// The set's directory, which holds [`Self::UPPER`] and [`Self::WORK`] once it has been made.
+    pub directory: Bind,
+    /// Host files that shape this run, and so could shape the next.
+    #[serde(skip)]
+    pub guarded: Vec<PathBuf>,
+}
+
+impl Recording {
+    /// The overlay's upper layer.
+    pub(crate) const UPPER: &str = "upper";
+    /// The overlay's scratch space.
+    pub(crate) const WORK: &str = "work";
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -153,6 +180,10 @@ impl Bind {
 
     pub(crate) fn is_writable(&self) -> bool {
         self.access == Access::ReadWrite
+    }
+
+    pub(crate) fn is_copy_on_write(&self) -> bool {
+        self.access == Access::CopyOnWrite
     }
 }
 

@@ -34,9 +34,10 @@ pub(crate) fn is_safe_to_try(call: &str) -> bool {
 /// Turns `plan` into one whose writes never reach the host.
 pub(crate) fn rehearse(plan: &mut Plan) {
     plan.audit = Default::default();
+    plan.recording = None;
     for mount in &mut plan.mounts {
         if let MountKind::Bind(bind) = &mut mount.kind
-            && bind.is_writable()
+            && (bind.is_writable() || bind.is_copy_on_write())
         {
             bind.access = Access::Private;
             bind.pins.clear();

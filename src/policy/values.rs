@@ -65,6 +65,7 @@ keywords! {
     Workspace as "a workspace mode of this build" {
         ReadOnly = "ro",
         ReadWrite = "rw",
+        CopyOnWrite = "cow",
         None = "none",
     }
 }

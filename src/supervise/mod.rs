@@ -31,6 +31,7 @@ use self::{
     streams::{Stream, Streams},
 };
 use crate::{
+    changes::Recorder,
     error::{Error, ErrorKind, Result, Step},
     net::Gateway,
     plan::Plan,
@@ -101,6 +102,13 @@ struct Supervisor<'a> {
 
 /// Must be called in a process with one thread, whose signals and timers it takes over.
 pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+    let recorder = Recorder::start(plan)?;
+    let mut report = supervise(plan, io, caller)?;
+    recorder.into_iter().for_each(|recorder| recorder.finish(&mut report));
+    Ok(report)
+}
+
+fn supervise(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
     let began = Instant::now();
     let deadline = began + plan.limits.timeout.duration();
     let last_moment = deadline + plan.limits.stop_timeout.duration();

@@ -13,6 +13,7 @@ pub(crate) mod fs;
 pub(crate) mod in_root;
 pub(crate) mod interrupt;
 pub(crate) mod net;
+pub(crate) mod owner;
 pub(crate) mod past_filter;
 pub(crate) mod process;
 pub(crate) mod security;

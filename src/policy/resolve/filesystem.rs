@@ -6,7 +6,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{defaulted, grant, image::Image, layout::Layout};
+use super::{defaulted, grant, image::Image, layout::Layout, recording};
 use crate::{
     error::{Error, Result},
     host::{
@@ -175,6 +175,7 @@ impl Builder<'_> {
             Workspace::None => return Ok(None),
             Workspace::ReadOnly => Access::ReadOnly,
             Workspace::ReadWrite => Access::ReadWrite,
+            Workspace::CopyOnWrite => Access::CopyOnWrite,
         };
         let dir = self.host.cwd.as_ref().ok_or_else(no_current_dir)?;
         if let Some(reason) = grant::unfit_as_workspace(dir, self.host, &self.secrets) {
@@ -229,6 +230,7 @@ impl Builder<'_> {
                 found.path.clone()
             });
             grant::check_target(&target)?;
+            recording::check_grant(&self.layout, &target, access)?;
             self.layout.add(Mount::new(target, MountKind::Bind(grant::bind(&found, access))));
         }
         Ok(())

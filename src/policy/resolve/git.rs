@@ -28,8 +28,11 @@ impl Builder<'_> {
         let mut is_framed = false;
         let repository = workspace.and_then(|(dir, access)| {
             let repository = self.find_repository(dir)?;
-            if !repository.common_dir.starts_with(dir) {
-                self.share_exactly(&repository.common_dir, access);
+            match (repository.common_dir.starts_with(dir), access) {
+                (true, Access::CopyOnWrite) => self.keep_worktrees(&repository.common_dir),
+                (true, _) => {}
+                (false, Access::CopyOnWrite) => self.share_for_the_run(&repository.common_dir),
+                (false, _) => self.share_exactly(&repository.common_dir, access),
             }
             is_framed = repository.top != dir && self.frame_checkout(&repository);
             Some(repository)
@@ -43,6 +46,27 @@ impl Builder<'_> {
         }
         self.add_git_identity(callers.entries);
         is_framed
+    }
+
+    /// A change set holds only what lies in the workspace, and the host must stay as it is.
+    fn share_for_the_run(&mut self, metadata: &Path) {
+        self.share_exactly(metadata, Access::Private);
+        if self.layout.appearances(metadata).iter().any(|(_, bind)| bind.access == Access::Private)
+        {
+            self.warnings.push(format!(
+                "{} lies outside the workspace, so commits and other changes to it end with the sandbox; commit once you have applied the changes",
+                metadata.display()
+            ));
+        }
+    }
+
+    /// Or `git gc` would put the deletion of every linked worktree's metadata in the change set.
+    fn keep_worktrees(&mut self, common_dir: &Path) {
+        for metadata in git::entries(&common_dir.join("worktrees")).map(|entry| entry.path()) {
+            if let Some(top) = git::checkout_of(&metadata) {
+                self.stand_in_for(&metadata, &top.join(".git"));
+            }
+        }
     }
 
     fn find_repository(&mut self, workspace: &Path) -> Option<Repository> {

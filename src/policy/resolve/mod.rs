@@ -12,6 +12,7 @@ mod network;
 mod own_files;
 mod process;
 mod protect;
+mod recording;
 mod toolchains;
 
 use std::{ffi::OsString, path::Path};
@@ -44,7 +45,7 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
-    let Layers { settings, mut guarded, root, .. } = layers;
+    let Layers { settings, mut guarded, root, change_set, resumes } = layers;
     let settings = settings.with_defaults()?;
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
@@ -62,6 +63,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
     let view = filesystem::view(&settings, &guarded, base, image, host, &mut warnings)?;
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
     let env = env::variables(&settings, &view, image, &user.home, host)?;
+    let recording = recording::of(&view.layout, change_set, resumes, &guarded, host)?;
     let mounts = view.layout.into_mounts();
     let mounts = match image {
         Some(image) => image.beneath(mounts)?,
@@ -88,6 +90,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         },
         hostname: hostname.to_owned(),
         mounts,
+        recording,
         audit: view.audit,
         hidden: view.hidden,
         has_toolchains: settings.filesystem.toolchains == Some(true) && root.is_none(),

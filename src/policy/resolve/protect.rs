@@ -150,16 +150,20 @@ impl Builder<'_> {
         if !self.layout.is_writable(metadata) {
             return;
         }
-        // The metadata may be forged, and must not choose where a file appears.
-        if git::follow(dot_git).as_deref() == Some(metadata) {
-            self.layout.add_beneath(Mount::new(dot_git, MountKind::Closed { is_directory: false }));
-        }
+        self.stand_in_for(metadata, dot_git);
         let is_found = self
             .layout
             .provider(dot_git)
             .is_some_and(|(target, kind)| target == dot_git || matches!(kind, MountKind::Bind(_)));
         if !is_found {
             self.guard(metadata);
+        }
+    }
+
+    pub(super) fn stand_in_for(&mut self, metadata: &Path, dot_git: &Path) {
+        // The metadata may be forged, and must not choose where a file appears.
+        if git::follow(dot_git).as_deref() == Some(metadata) {
+            self.layout.add_beneath(Mount::new(dot_git, MountKind::Closed { is_directory: false }));
         }
     }
 

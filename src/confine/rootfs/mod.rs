@@ -3,6 +3,8 @@
 //! Every path is resolved once, inside the new root, and used by descriptor from then on. Nothing
 //! is created but on the sandbox's own file systems.
 
+mod overlays;
+
 use std::{
     ffi::OsStr,
     fs::File,
@@ -60,11 +62,17 @@ pub(crate) struct Rootfs {
 }
 
 /// `trees` holds the sources that the parent has opened, by index.
-pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules) -> Result<Rootfs> {
+pub(crate) fn enter(
+    plan: &Plan,
+    mut trees: Vec<Option<OwnedFd>>,
+    rules: &mut Rules,
+) -> Result<Rootfs> {
     mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
         .step("keep the sandbox's mounts from the host")?;
     let callers_umask = umask(Mode::empty());
     let layer = Tmpfs::private_layer(plan.limits.memory);
+    let opened_set = trees.get_mut(plan.mounts.len()).and_then(Option::take);
+    let change_set = plan.recording.as_ref().map(|set| overlays::open_set(set, opened_set));
     let trees = trees.into_iter().chain(std::iter::repeat_with(|| None));
     let mut mounts = plan.mounts.iter().zip(trees).enumerate().peekable();
     let ground = match mounts.next_if(|(_, (mount, _))| matches!(mount.kind, MountKind::Image(_))) {
@@ -73,7 +81,7 @@ pub(crate) fn enter(plan: &Plan, trees: Vec<Option<OwnedFd>>, rules: &mut Rules)
         }
         _ => Ground::empty().step("create the sandbox's root")?,
     };
-    let mut builder = Builder::new(ground, rules, layer)?;
+    let mut builder = Builder::new(ground, rules, layer, change_set.transpose()?)?;
     let mut mounts: Vec<_> = mounts.collect();
     // Now, before another mount can cover the image there.
     for (_, (mount, tree)) in &mut mounts {
@@ -107,13 +115,20 @@ struct Builder<'a> {
     last_parent: Option<(PathBuf, OwnedFd)>,
     /// What takes the changes to a private bind.
     layer: Tmpfs,
+    /// The directory that takes the changes to a copy-on-write bind.
+    change_set: Option<OwnedFd>,
     warnings: Vec<String>,
     proc: Option<OwnedFd>,
     scratch: Vec<(usize, OwnedFd)>,
 }
 
 impl<'a> Builder<'a> {
-    fn new(ground: Ground, rules: &'a mut Rules, layer: Tmpfs) -> Result<Self> {
+    fn new(
+        ground: Ground,
+        rules: &'a mut Rules,
+        layer: Tmpfs,
+        change_set: Option<OwnedFd>,
+    ) -> Result<Self> {
         let root = ground.root;
         let make = || -> io::Result<_> {
             let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
@@ -141,6 +156,7 @@ impl<'a> Builder<'a> {
             backstage,
             last_parent: None,
             layer,
+            change_set,
             warnings: Vec::new(),
             proc: None,
             scratch: Vec::new(),
@@ -196,8 +212,10 @@ impl<'a> Builder<'a> {
         let source = bind.source.display();
         let mut tree = tree.map_or_else(|| mount::clone_source(bind), Ok)?;
         mount::restrict(tree.as_fd(), bind.access, None).step(format_args!("restrict {source}"))?;
-        if bind.access == Access::Private {
-            return self.private(index, target, bind, &tree);
+        match bind.access {
+            Access::Private => return self.private(index, target, bind, &tree),
+            Access::CopyOnWrite => return self.copy_on_write(target, bind, &tree),
+            Access::ReadOnly | Access::ReadWrite => {}
         }
         self.attach(&tree, target)?;
         if !bind.pins.is_empty() {
@@ -208,34 +226,6 @@ impl<'a> Builder<'a> {
             self.rules.allow(tree.as_fd(), Grant::Write)?;
         }
         Ok(())
-    }
-
-    fn private(&mut self, index: usize, target: &Path, bind: &Bind, tree: &OwnedFd) -> Result<()> {
-        let step = format_args!("give {} a private layer", bind.source.display());
-        let layer = self.sized_tmpfs(self.layer).step(step)?;
-        // Out of sight, beneath where /proc is or will be.
-        let name = index.to_string();
-        fs::mkdirat(&self.backstage, &name, Mode::RWXU)
-            .and_then(|()| {
-                fs::openat(&self.backstage, &name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-            })
-            .map_err(io::Error::from)
-            .and_then(|place| mount::attach(&layer, place))
-            .step(step)?;
-        match mount::private_view(tree, &layer).step(step) {
-            Ok(view) => {
-                self.attach(&view, target)?;
-                self.rules.allow(view.as_fd(), Grant::Write)?;
-                self.scratch.push((index, layer));
-                Ok(())
-            }
-            Err(error) if bind.needs_owner => Err(error),
-            // A cache is only a convenience. overlayfs refuses one with a mount beneath it.
-            Err(error) => {
-                self.warnings.push(format!("{error}, so it starts empty"));
-                self.tmpfs(index, target, self.layer)
-            }
-        }
     }
 
     /// As a mount of its own, it stays writable when the root is made read-only.

@@ -1,0 +1,51 @@
+//! What the files in a set's upper layer mean. They are as overlayfs leaves them with `userxattr`.
+//!
+//! All of it can be written without a mount or a privilege: anyone may make a whiteout.
+
+use std::{ffi::CStr, io, os::fd::AsFd, path::Path};
+
+use rustix::{
+    fs::{FileType, XattrFlags, fgetxattr, fsetxattr},
+    io::Errno,
+};
+
+use super::tree::{Dir, Node, unless_gone};
+use crate::sys::owner::as_owner;
+
+const OPAQUE: &CStr = c"user.overlay.opaque";
+const ORIGIN: &CStr = c"user.overlay.origin";
+
+/// Whether it stands for a deletion.
+pub(super) fn is_whiteout(node: &Node) -> bool {
+    node.kind == FileType::CharacterDevice && node.device_numbers == (0, 0)
+}
+
+/// Whether the directory replaces the host's, at any depth, rather than adding to it.
+pub(super) fn is_opaque(dir: &Dir) -> io::Result<bool> {
+    Ok(attribute(&dir.0, OPAQUE)?.is_some_and(|value| value == b"y"))
+}
+
+/// Whether it began as a copy of one of the host's. A file may have been renamed since.
+pub(super) fn is_copy(dir: &Dir, name: &Path, node: &Node) -> io::Result<bool> {
+    let opened = match node.kind {
+        FileType::Directory => dir.dir(name).map(|dir| dir.0),
+        FileType::RegularFile => dir.file(name).map(Into::into),
+        _ => return Ok(false),
+    };
+    unless_gone(opened)?.map_or(Ok(false), |file| Ok(attribute(file, ORIGIN)?.is_some()))
+}
+
+/// Fails on a file system that cannot hold these marks. Overlayfs itself would mount there, and
+/// fail later on.
+pub(super) fn check_support(dir: &Dir) -> io::Result<()> {
+    Ok(fsetxattr(&dir.0, c"user.agentbox", b"", XattrFlags::empty())?)
+}
+
+fn attribute(file: impl AsFd, name: &CStr) -> io::Result<Option<Vec<u8>>> {
+    let mut value = [0; 256];
+    match as_owner(|| fgetxattr(&file, name, &mut value[..])) {
+        Ok(length) => Ok(Some(value[..length].to_vec())),
+        Err(Errno::NODATA) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}

@@ -1,0 +1,22 @@
+//! Change sets: what commands wrote to a copy-on-write workspace, kept until it is applied.
+//!
+//! A set is an overlay's upper layer, and a record of what the host had at each path in it. The
+//! layer is the command's work, so it is read by descriptor, and no link in it is followed.
+
+mod apply;
+mod baseline;
+mod fitness;
+mod layer;
+mod obeyed;
+mod patch;
+mod recorder;
+mod scan;
+mod selection;
+mod store;
+mod tree;
+
+pub(crate) use self::{
+    apply::{Applied, Conflicts},
+    recorder::Recorder,
+    store::{Listed, Store},
+};

@@ -1,0 +1,368 @@
+//! Walks a set's layer beside the workspace, and finds three states for each path: what the host
+//! had, what it has now, and what the command left.
+//!
+//! The cost follows the changes. The rest of the workspace is never looked at.
+
+use std::{
+    collections::{BTreeSet, HashMap, HashSet},
+    ffi::OsStr,
+    io,
+    path::{Path, PathBuf},
+};
+
+use rustix::{fs::FileType, time::ClockId};
+
+use super::{
+    baseline::{Base, Baseline, State},
+    layer,
+    store::Set,
+    tree::{Dir, Node, Stamp, Time, unless_gone},
+};
+use crate::{
+    error::{Error, Result, Step},
+    plan::{Label, Recording},
+    report::Changes,
+};
+
+const MAX_DEPTH: usize = 256;
+const MAX_PATH_BYTES: usize = 4095;
+const MAX_PATHS: usize = 2_000_000;
+
+/// Of each list in a summary.
+const MAX_LISTED: usize = 1000;
+const MAX_LISTED_BYTES: usize = 64 << 10;
+
+pub(super) struct Entry {
+    pub path: PathBuf,
+    pub base: Base,
+    pub now: State,
+    pub new: State,
+    pub on_host: Option<Node>,
+    pub in_layer: Option<Node>,
+}
+
+impl Entry {
+    /// Whether the command changed it, and the host does not have that change yet.
+    pub(super) fn is_pending(&self) -> bool {
+        self.now != self.new && self.base.state.as_ref() != Some(&self.new)
+    }
+
+    pub(super) fn has_user_changed(&self) -> bool {
+        // An `apply` that was killed may have cleared the way for, or of, a directory.
+        let is_cleared = |base: &State| self.now.is_absent() && base.is_dir() != self.new.is_dir();
+        self.base.state.as_ref().is_none_or(|base| *base != self.now && !is_cleared(base))
+    }
+
+    /// Whether applying it would remove a directory.
+    pub(super) fn removes_dir(&self) -> bool {
+        self.now.is_dir() && !self.new.is_dir()
+    }
+
+    /// As lists show it.
+    pub(super) fn label(&self) -> String {
+        let shown = if self.new.is_absent() { &self.now } else { &self.new };
+        format!("{}{}", self.path.display(), if shown.is_dir() { "/" } else { "" })
+    }
+}
+
+/// The digests of files in the layer, kept from one scan to the next.
+#[derive(Default)]
+pub(super) struct Digests(HashMap<PathBuf, (Stamp, String)>);
+
+pub(super) struct Scan {
+    pub workspace: Dir,
+    pub layer: Dir,
+    /// In order, so each directory is followed by what lies beneath it.
+    pub entries: Vec<Entry>,
+    /// The FIFOs, sockets and devices that the command made.
+    pub skipped: Vec<PathBuf>,
+}
+
+impl Scan {
+    pub(super) fn of(set: &Set, baseline: &Baseline, digests: &mut Digests) -> Result<Self> {
+        let layer = Dir::at(&set.path.join(Recording::UPPER))
+            .step(format_args!("read the change set {}", set.name))?;
+        let workspace = Dir::at(&set.record.workspace)
+            .step(format_args!(
+                "open {}, the workspace of {}",
+                set.record.workspace.display(),
+                set.name
+            ))
+            .map_err(|error| error.with_remedy("put it back, or discard the set"))?;
+        let mut walk = Walk {
+            baseline,
+            digests,
+            began: set.record.began,
+            now: Time::of(ClockId::RealtimeCoarse),
+            draft: set.draft_name(),
+            path: PathBuf::new(),
+            entries: Vec::new(),
+            skipped: Vec::new(),
+            orphans: Vec::new(),
+        };
+        let top = Sides { layer: Some(&layer), host: Some(&workspace), replaces: false };
+        walk.directory(top, 0).map_err(|cause| {
+            let place: String = walk.path.to_string_lossy().chars().take(200).collect();
+            Error::runtime(format!("cannot read `{place}` in the change set {}", set.name))
+                .caused_by(cause)
+        })?;
+        walk.judge_orphans();
+        let Walk { entries, skipped, .. } = walk;
+        Ok(Self { workspace, layer, entries, skipped })
+    }
+
+    pub(super) fn baseline(&self, is_complete: bool) -> Baseline {
+        let paths = self.entries.iter().map(|entry| (entry.path.clone(), entry.base.clone()));
+        Baseline { is_complete, is_applying: false, paths: paths.collect() }
+    }
+
+    pub(super) fn pending(&self) -> impl Iterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.is_pending())
+    }
+
+    pub(super) fn find(&self, path: &Path) -> Option<usize> {
+        self.entries.binary_search_by(|entry| entry.path.as_path().cmp(path)).ok()
+    }
+
+    pub(super) fn summary(&self, name: &Label) -> Changes {
+        let mut lists: [(Vec<String>, usize); 3] = Default::default();
+        let (mut count, mut truncated) = (0, false);
+        for entry in worth_listing(self.pending()) {
+            let was_absent = entry.base.state.as_ref().unwrap_or(&entry.now).is_absent();
+            let [added, modified, deleted] = &mut lists;
+            let (list, bytes) = match (was_absent, entry.new.is_absent()) {
+                (_, true) => deleted,
+                (true, _) => added,
+                _ => modified,
+            };
+            count += 1;
+            *bytes += entry.path.as_os_str().len();
+            if list.len() < MAX_LISTED && *bytes <= MAX_LISTED_BYTES {
+                list.push(entry.label());
+            } else {
+                truncated = true;
+            }
+        }
+        let [added, modified, deleted] = lists.map(|(list, _)| list);
+        Changes { name: name.to_string(), added, modified, deleted, count, truncated }
+    }
+}
+
+/// Leaves out the directories whose coming or going is plain from what follows them.
+pub(super) fn worth_listing<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+) -> impl Iterator<Item = &'a Entry> {
+    let mut entries = entries.peekable();
+    std::iter::from_fn(move || {
+        loop {
+            let entry = entries.next()?;
+            let is_implied = (entry.now.is_absent() || entry.new.is_absent())
+                && entries.peek().is_some_and(|next| next.path.starts_with(&entry.path));
+            if !is_implied {
+                return Some(entry);
+            }
+        }
+    })
+}
+
+/// One directory, as far as it is one in the layer and on the host.
+#[derive(Clone, Copy)]
+struct Sides<'a> {
+    layer: Option<&'a Dir>,
+    host: Option<&'a Dir>,
+    /// Whether what only the host has is deleted.
+    replaces: bool,
+}
+
+struct Walk<'a> {
+    baseline: &'a Baseline,
+    digests: &'a mut Digests,
+    began: Time,
+    /// By the clock that stamps files.
+    now: Time,
+    draft: String,
+    /// Where the walk is, and after a failure where that was.
+    path: PathBuf,
+    entries: Vec<Entry>,
+    skipped: Vec<PathBuf>,
+    /// Entries that were copied from a host file, where the host has none.
+    orphans: Vec<usize>,
+}
+
+impl Walk<'_> {
+    fn directory(&mut self, sides: Sides, depth: usize) -> io::Result<()> {
+        let mut names = BTreeSet::new();
+        for dir in sides.layer.into_iter().chain(sides.host.filter(|_| sides.replaces)) {
+            names.extend(unless_gone(dir.names())?.into_iter().flatten());
+        }
+        names.remove(OsStr::new(&self.draft));
+        for name in names {
+            self.path.push(&name);
+            if depth >= MAX_DEPTH || self.path.as_os_str().len() > MAX_PATH_BYTES {
+                return Err(io::Error::other(format!(
+                    "a path may have {MAX_DEPTH} parts and {MAX_PATH_BYTES} bytes"
+                )));
+            }
+            if self.entries.len() + self.skipped.len() >= MAX_PATHS {
+                return Err(io::Error::other(format!("a set may have {MAX_PATHS} paths")));
+            }
+            self.visit(sides, name.as_ref(), depth)?;
+            self.path.pop();
+        }
+        Ok(())
+    }
+
+    fn visit(&mut self, sides: Sides, name: &Path, depth: usize) -> io::Result<()> {
+        let look = |dir: Option<&Dir>| dir.map_or(Ok(None), |dir| dir.look(name.as_os_str()));
+        let (mut in_layer, on_host) = (look(sides.layer)?, look(sides.host)?);
+        if in_layer.is_none() && !sides.replaces {
+            return Ok(());
+        }
+        in_layer.take_if(|node| layer::is_whiteout(node));
+        if let Some(special) =
+            in_layer.take_if(|node| State::of(Some(node), None) == State::Special)
+        {
+            if on_host.is_some_and(|node| node.kind == special.kind) {
+                return Ok(());
+            }
+            self.skipped.push(self.path.clone());
+        }
+        let entry = self.compare(sides, name, in_layer, on_host)?;
+        self.entries.push(entry);
+
+        let enter = |dir: Option<&Dir>, node: Option<Node>| match dir.zip(node) {
+            Some((dir, node)) if node.is_dir() => unless_gone(dir.dir(name)),
+            _ => Ok(None),
+        };
+        let (layer, host) = (enter(sides.layer, in_layer)?, enter(sides.host, on_host)?);
+        let replaces = match (&layer, &host) {
+            (None, None) => return Ok(()),
+            (Some(layer), Some(_)) => sides.replaces || layer::is_opaque(layer)?,
+            _ => true,
+        };
+        self.directory(Sides { layer: layer.as_ref(), host: host.as_ref(), replaces }, depth + 1)
+    }
+
+    fn compare(
+        &mut self,
+        sides: Sides,
+        name: &Path,
+        in_layer: Option<Node>,
+        on_host: Option<Node>,
+    ) -> io::Result<Entry> {
+        let known = self.baseline.paths.get(&self.path);
+        let digest = match sides.host.zip(on_host.as_ref()) {
+            Some((dir, node)) => host_digest(dir, name, node, known)?,
+            None => None,
+        };
+        let now = State::of(on_host.as_ref(), digest);
+        let mut base = match known {
+            Some(known) => known.clone(),
+            None => {
+                let is_untouched = self.is_untouched(sides, name, in_layer, on_host)?;
+                Base { state: is_untouched.then(|| now.clone()), stamp: None }
+            }
+        };
+        if base.state.as_ref() == Some(&now) {
+            // Within the clock's current tick, it could change again and keep its stamp.
+            let settled = on_host.filter(|node| !node.is_dir() && !node.changed.is_since(self.now));
+            base.stamp = settled.map(|node| node.stamp());
+        }
+        let rivals = [Some(&now), base.state.as_ref()];
+        let may_be_same = |node: &Node| {
+            State::of(Some(node), None).size().is_some()
+                && rivals.iter().flatten().any(|rival| rival.size() == Some(node.size))
+        };
+        let digest = match sides.layer.zip(in_layer.filter(may_be_same)) {
+            Some((dir, node)) => self.layer_digest(dir, name, &node)?,
+            None => None,
+        };
+        let new = State::of(in_layer.as_ref(), digest);
+        Ok(Entry { path: self.path.clone(), base, now, new, on_host, in_layer })
+    }
+
+    fn layer_digest(&mut self, dir: &Dir, name: &Path, node: &Node) -> io::Result<Option<String>> {
+        match self.digests.0.get(&self.path) {
+            Some((stamp, digest)) if *stamp == node.stamp() => return Ok(Some(digest.clone())),
+            _ => {}
+        }
+        let digest = unless_gone(dir.digest(name, node))?;
+        if let Some(digest) = digest.as_ref().filter(|_| !node.changed.is_since(self.now)) {
+            self.digests.0.insert(self.path.clone(), (node.stamp(), digest.clone()));
+        }
+        Ok(digest)
+    }
+
+    /// Whether a path that is seen for the first time is on the host as it was when the run began.
+    fn is_untouched(
+        &mut self,
+        sides: Sides,
+        name: &Path,
+        in_layer: Option<Node>,
+        on_host: Option<Node>,
+    ) -> io::Result<bool> {
+        if self.baseline.is_complete {
+            return Ok(false);
+        }
+        let is_late = |time: Time| time.is_since(self.began);
+        Ok(match (on_host, in_layer) {
+            // A directory's time moves with its entries, and those are judged one by one.
+            (Some(host), Some(new)) if host.is_dir() && new.is_dir() => {
+                State::of(Some(&host), None) == State::of(Some(&new), None)
+                    || !is_late(host.changed)
+            }
+            (Some(host), _) if host.is_dir() => !host.born.is_some_and(is_late),
+            (Some(host), _) => !is_late(host.changed),
+            (None, None) => true,
+            (None, Some(new)) => {
+                // A copy has lost its original only if the host's directory has changed since.
+                let Some((layer, host)) = sides.layer.zip(sides.host) else { return Ok(true) };
+                let copied = new.born.unwrap_or(self.began).max(self.began);
+                let is_orphan = !sides.replaces
+                    && host.node()?.changed.is_since(copied)
+                    && layer::is_copy(layer, name, &new)?;
+                if is_orphan && new.kind == FileType::RegularFile {
+                    self.orphans.push(self.entries.len());
+                }
+                !is_orphan
+            }
+        })
+    }
+
+    /// A copy that is just like a host file at another changed path has been renamed from there.
+    fn judge_orphans(&mut self) {
+        if self.orphans.is_empty() {
+            return;
+        }
+        let likeness = |node: &Node| (node.size, node.modified.0, node.modified.1);
+        let sources: HashSet<_> =
+            self.entries.iter().filter_map(|entry| entry.on_host.as_ref().map(likeness)).collect();
+        for &index in &self.orphans {
+            let entry = &mut self.entries[index];
+            if entry.in_layer.is_some_and(|node| sources.contains(&likeness(&node))) {
+                entry.base.state = Some(State::Absent);
+            }
+        }
+    }
+}
+
+fn host_digest(
+    dir: &Dir,
+    name: &Path,
+    node: &Node,
+    known: Option<&Base>,
+) -> io::Result<Option<String>> {
+    if State::of(Some(node), None).size().is_none() {
+        return Ok(None);
+    }
+    if let Some(Base { state: Some(state), stamp: Some(stamp) }) = known
+        && *stamp == node.stamp()
+    {
+        return Ok(state.digest().cloned());
+    }
+    match unless_gone(dir.digest(name, node)) {
+        // Another user's file can be deleted without being read.
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
+        other => other,
+    }
+}

@@ -1,0 +1,293 @@
+//! The directory of change sets, and one set in it.
+//!
+//! Whoever writes a set holds a lock on its directory: the supervisor of its sandbox, or `apply`.
+//! Its record is made last and removed first, so an unlocked directory without one is a leftover.
+
+use std::{
+    fs::{self, File, TryLockError},
+    io,
+    path::{Path, PathBuf},
+    thread,
+    time::{Duration, UNIX_EPOCH},
+};
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    baseline::{self, AnyPath, Baseline},
+    scan::{Digests, Scan},
+    tree::{Time, unless_gone},
+};
+use crate::{
+    error::{Error, Result, Step},
+    host::{Host, dirs, files, paths},
+    plan::{Label, Recording},
+    report::Changes,
+    text,
+};
+
+pub(super) const FORMAT_VERSION: u32 = 1;
+const RECORD: &str = "set.json";
+
+/// A `list` holds each lock for a moment, and a sandbox that was killed takes one to go.
+const LOCK_ATTEMPTS: u32 = 25;
+const LOCK_PAUSE: Duration = Duration::from_millis(10);
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    pub version: u32,
+    #[serde(with = "text::os")]
+    pub workspace: PathBuf,
+    /// A host file that has changed since is taken for the user's work.
+    pub began: Time,
+    /// Paths in the workspace that the command could not read.
+    pub hidden: Vec<AnyPath>,
+    /// Paths in the workspace that shaped the run.
+    pub guarded: Vec<AnyPath>,
+}
+
+pub(crate) struct Store(pub(super) PathBuf);
+
+/// A line of `changes list`.
+#[derive(Serialize)]
+pub(crate) struct Listed {
+    pub name: Label,
+    pub workspace: Option<String>,
+    pub created: Option<String>,
+    /// Whether a sandbox is still writing it.
+    pub running: bool,
+    pub changes: Option<Changes>,
+    /// Why there is no more to say of it.
+    pub error: Option<String>,
+}
+
+pub(crate) struct Set {
+    pub(super) name: Label,
+    pub(super) path: PathBuf,
+    pub(super) record: Record,
+}
+
+/// The right to write a set.
+pub(super) struct Lock(#[expect(dead_code, reason = "closing it unlocks")] File);
+
+impl Store {
+    pub(crate) fn of(host: &Host) -> Self {
+        Self(paths::destination(&dirs::change_sets(host)).0)
+    }
+
+    fn names(&self) -> io::Result<Vec<Label>> {
+        let mut names = Vec::new();
+        for entry in unless_gone(fs::read_dir(&self.0))?.into_iter().flatten() {
+            names.extend(entry?.file_name().to_str().and_then(|name| name.parse::<Label>().ok()));
+        }
+        Ok(names)
+    }
+
+    /// Oldest first.
+    pub(crate) fn list(&self) -> Result<Vec<Listed>> {
+        self.sweep();
+        let names = self.names().step(format_args!("list {}", self.0.display()))?;
+        let mut sets: Vec<_> = names.into_iter().filter_map(|name| self.describe(name)).collect();
+        sets.sort_by(|one, other| (&one.created, &one.name).cmp(&(&other.created, &other.name)));
+        Ok(sets)
+    }
+
+    fn describe(&self, name: Label) -> Option<Listed> {
+        let set = self.find(&name).transpose()?;
+        let changes = set.as_ref().map_err(Error::clone).and_then(Set::summary);
+        let record = set.ok().map(|set| set.record);
+        let created = record.as_ref().map(|record| {
+            // The formatter gives up after the year 9999.
+            let seconds = record.began.0.clamp(0, 253_402_300_799).cast_unsigned();
+            humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_secs(seconds)).to_string()
+        });
+        Some(Listed {
+            workspace: record.map(|record| record.workspace.to_string_lossy().into_owned()),
+            created,
+            running: File::open(self.0.join(&name)).is_ok_and(|dir| dir.try_lock_shared().is_err()),
+            error: changes.as_ref().err().map(Error::to_string),
+            changes: changes.ok(),
+            name,
+        })
+    }
+
+    pub(crate) fn open(&self, name: &Label) -> Result<Set> {
+        self.find(name)?.ok_or_else(|| unknown(name))
+    }
+
+    pub(super) fn find(&self, name: &Label) -> Result<Option<Set>> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+
+        let path = self.0.join(name);
+        let step = format_args!("read the change set {name}");
+        let Some(content) = unless_gone(fs::read(path.join(RECORD))).step(step)? else {
+            return Ok(None);
+        };
+        let damaged = |cause| {
+            Error::input(format!("the change set {name} is damaged: {cause}"))
+                .with_remedy(format!("save what you need from {}, and discard it", path.display()))
+        };
+        let Versioned { version } = serde_json::from_slice(&content).map_err(damaged)?;
+        if version != FORMAT_VERSION {
+            return Err(Error::input(format!(
+                "the change set {name} has format version {version}, and this agentbox knows {FORMAT_VERSION}"
+            ))
+            .with_remedy("use a newer agentbox"));
+        }
+        let record = serde_json::from_slice(&content).map_err(damaged)?;
+        Ok(Some(Set { name: name.clone(), path, record }))
+    }
+
+    /// As [`Set::discard`], and also for a set that cannot be read.
+    pub(crate) fn discard(&self, name: &Label) -> Result<()> {
+        match self.find(name) {
+            Ok(set) => set.ok_or_else(|| unknown(name))?.discard(),
+            Err(_) => {
+                let path = self.0.join(name);
+                remove(&path, &lock(&path, name)?).step(format_args!("remove {}", path.display()))
+            }
+        }
+    }
+
+    /// Makes the directory of a set that has no record, or takes over a leftover.
+    pub(super) fn claim(&self, name: &Label) -> Result<Lock> {
+        let path = self.0.join(name);
+        let step = format_args!("create {}", path.display());
+        let prepare = || {
+            dirs::create_private(&self.0)?;
+            dirs::check_private(&self.0)?;
+            // Keeps a sweep from taking the new directory for a leftover.
+            let store = File::open(&self.0)?;
+            store.lock_shared()?;
+            dirs::create_private(&path).map(|()| store)
+        };
+        let _store = prepare().step(step).map_err(|error| {
+            error.with_remedy("set XDG_STATE_HOME to a directory that you can write")
+        })?;
+        let lock = lock(&path, name)?;
+        if path.join(RECORD).exists() {
+            return Err(taken(name));
+        }
+        for leftover in fs::read_dir(&path).step(step)? {
+            leftover.and_then(|entry| files::remove_tree(&entry.path())).step(step)?;
+        }
+        Ok(lock)
+    }
+
+    /// Removes what killed runs have left, unless it holds changes. A later sweep retries what fails.
+    pub(super) fn sweep(&self) {
+        let is_leftover = |path: &Path| {
+            // A set with changes nearly always has a baseline, so this is one look-up for each.
+            let is_bare = |upper| fs::read_dir(upper).is_ok_and(|mut all| all.next().is_none());
+            matches!(path.join(RECORD).try_exists(), Ok(false))
+                || !path.join(baseline::FILE).exists() && is_bare(path.join(Recording::UPPER))
+        };
+        for name in self.names().unwrap_or_default() {
+            let path = self.0.join(&name);
+            if is_leftover(&path)
+                && let Ok(Some(_store)) = try_lock(&self.0)
+                && let Ok(Some(lock)) = try_lock(&path)
+                && is_leftover(&path)
+                && self.find(&name).is_ok()
+            {
+                let _ = remove(&path, &lock);
+            }
+        }
+    }
+}
+
+impl Set {
+    pub(crate) fn summary(&self) -> Result<Changes> {
+        Ok(self.scan()?.summary(&self.name))
+    }
+
+    pub(crate) fn discard(self) -> Result<()> {
+        let lock = self.lock()?;
+        if self.baseline().is_ok_and(|baseline| baseline.is_applying) {
+            self.remove_drafts();
+        }
+        self.remove(&lock)
+    }
+
+    pub(super) fn baseline(&self) -> Result<Baseline> {
+        Baseline::load(&self.path).step(format_args!("read the change set {}", self.name))
+    }
+
+    pub(super) fn scan(&self) -> Result<Scan> {
+        Scan::of(self, &self.baseline()?, &mut Digests::default())
+    }
+
+    pub(super) fn save(&self, baseline: &Baseline, _: &Lock) -> Result<()> {
+        baseline.save(&self.path).step(format_args!("write the change set {}", self.name))
+    }
+
+    pub(super) fn save_record(&self, _: &Lock) -> io::Result<()> {
+        files::replace(&self.path.join(RECORD), &serde_json::to_vec(&self.record)?)
+    }
+
+    pub(super) fn lock(&self) -> Result<Lock> {
+        let lock = lock(&self.path, &self.name)?;
+        // Meanwhile it may have gone, and another set have taken its name.
+        let store = Store(self.path.parent().unwrap_or(&self.path).to_owned());
+        let is_same = store.open(&self.name)?.record.began == self.record.began;
+        if is_same { Ok(lock) } else { Err(unknown(&self.name)) }
+    }
+
+    pub(super) fn remove(&self, lock: &Lock) -> Result<()> {
+        remove(&self.path, lock).step(format_args!("remove {}", self.path.display()))
+    }
+
+    /// What `apply` calls a file until it is complete. The next `apply` finds it by this name.
+    pub(super) fn draft_name(&self) -> String {
+        let Time(seconds, nanoseconds) = self.record.began;
+        format!(".agentbox-draft-{seconds:x}{nanoseconds:08x}")
+    }
+
+    pub(super) fn hides(&self, path: &Path) -> bool {
+        self.record.hidden.iter().any(|hidden| path.starts_with(&hidden.0))
+    }
+}
+
+fn try_lock(path: &Path) -> io::Result<Option<Lock>> {
+    let dir = File::open(path)?;
+    match dir.try_lock() {
+        Ok(()) => Ok(Some(Lock(dir))),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+fn lock(path: &Path, name: &Label) -> Result<Lock> {
+    for _ in 0..LOCK_ATTEMPTS {
+        match unless_gone(try_lock(path)).step(format_args!("lock {}", path.display()))? {
+            Some(Some(lock)) => return Ok(lock),
+            Some(None) => thread::sleep(LOCK_PAUSE),
+            None => return Err(unknown(name)),
+        }
+    }
+    Err(Error::input(format!(
+        "the change set {name} is in use by a running sandbox, or being applied"
+    ))
+    .with_remedy(format!(
+        "wait for that to end, or end a named sandbox with `agentbox stop {name}`"
+    )))
+}
+
+fn remove(path: &Path, _: &Lock) -> io::Result<()> {
+    unless_gone(fs::remove_file(path.join(RECORD)))?;
+    files::remove_tree(path)
+}
+
+fn unknown(name: &Label) -> Error {
+    Error::input(format!("there is no change set named {name}"))
+        .with_remedy("`agentbox changes list` shows them; a run that changes nothing leaves none")
+}
+
+pub(super) fn taken(name: &Label) -> Error {
+    Error::input(format!("there is already a change set named {name}")).with_remedy(format!(
+        "choose another name, or run `agentbox changes apply {name}` or `agentbox changes discard {name}`"
+    ))
+}

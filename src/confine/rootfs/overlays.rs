@@ -1,0 +1,98 @@
+//! Binds that the command can write while the host's files stay as they are.
+
+use std::{
+    io,
+    os::fd::{AsFd, OwnedFd},
+    path::Path,
+};
+
+use rustix::{
+    fs::{self, Mode, OFlags},
+    process::fchdir,
+};
+
+use super::Builder;
+use crate::{
+    confine::{
+        landlock::Grant,
+        mount::{self, INERT},
+    },
+    error::{Error, Result, Step},
+    plan::{Access, Bind, Recording},
+};
+
+/// `opened` is the set's directory, if the parent has opened it.
+pub(super) fn open_set(recording: &Recording, opened: Option<OwnedFd>) -> Result<OwnedFd> {
+    let tree = opened.map_or_else(|| mount::clone_source(&recording.directory), Ok)?;
+    mount::restrict(tree.as_fd(), Access::ReadWrite, None).step("restrict the change set")?;
+    Ok(tree)
+}
+
+impl Builder<'_> {
+    pub(super) fn private(
+        &mut self,
+        index: usize,
+        target: &Path,
+        bind: &Bind,
+        tree: &OwnedFd,
+    ) -> Result<()> {
+        let step = format_args!("give {} a private layer", bind.source.display());
+        let layer = self.sized_tmpfs(self.layer).step(step)?;
+        self.attach_backstage(&layer, &index.to_string()).step(step)?;
+        match mount::private_view(tree, &layer).step(step) {
+            Ok(view) => {
+                self.attach(&view, target)?;
+                self.rules.allow(view.as_fd(), Grant::Write)?;
+                self.scratch.push((index, layer));
+                Ok(())
+            }
+            Err(error) if bind.needs_owner => Err(error),
+            // A cache is only a convenience. overlayfs refuses one with a mount beneath it.
+            Err(error) => {
+                self.warnings.push(format!("{error}, so it starts empty"));
+                self.tmpfs(index, target, self.layer)
+            }
+        }
+    }
+
+    pub(super) fn copy_on_write(
+        &mut self,
+        target: &Path,
+        bind: &Bind,
+        tree: &OwnedFd,
+    ) -> Result<()> {
+        let set = self.change_set.take();
+        let set =
+            set.ok_or_else(|| Error::setup("the plan has no change set for its workspace"))?;
+        let mount = || {
+            // Old kernels take only attached mounts as layers.
+            self.attach_backstage(tree, "lower")?;
+            self.attach_backstage(&set, "set")?;
+            fchdir(&self.backstage)?;
+            let [upper, work] =
+                [Recording::UPPER, Recording::WORK].map(|name| format!("set/{name}"));
+            let options = [
+                ("lowerdir", "lower"),
+                ("upperdir", &upper),
+                ("workdir", &work),
+                ("userxattr", ""),
+                // Otherwise the end of each run waits until the store's whole file system is synced.
+                ("volatile", ""),
+            ];
+            mount::create("overlay", &options, INERT)
+        };
+        let view = mount().step(format_args!("mount {} copy-on-write", bind.source.display()));
+        let view = view.map_err(|error| {
+            error.with_remedy("it takes overlayfs, and a store on a local file system; set XDG_STATE_HOME to move the store")
+        })?;
+        self.attach(&view, target)?;
+        self.rules.allow(view.as_fd(), Grant::Write)
+    }
+
+    /// Out of sight, beneath where /proc is or will be.
+    fn attach_backstage(&self, tree: &OwnedFd, name: &str) -> io::Result<()> {
+        fs::mkdirat(&self.backstage, name, Mode::RWXU)?;
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        mount::attach(tree, fs::openat(&self.backstage, name, flags, Mode::empty())?)
+    }
+}

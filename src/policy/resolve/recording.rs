@@ -1,0 +1,60 @@
+//! Plans the change set of a copy-on-write workspace.
+
+use std::path::Path;
+
+use super::layout::Layout;
+use crate::{
+    error::{Error, Result},
+    host::{Host, dirs, paths},
+    plan::{Access, Bind, Label, MountKind, Recording},
+    policy::values::UserPath,
+};
+
+/// Refuses a grant that would take the place of the copy, and let every write through to the host.
+pub(super) fn check_grant(layout: &Layout, target: &Path, access: Access) -> Result<()> {
+    match layout.provider(target) {
+        Some((place, MountKind::Bind(bind)))
+            if place == target && bind.is_copy_on_write() && access == Access::ReadWrite =>
+        {
+            Err(Error::input(format!("{} cannot be both cow and writable", target.display()))
+                .with_remedy("drop that grant, or use --workspace rw"))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(super) fn of(
+    layout: &Layout,
+    name: Option<Label>,
+    resumes: bool,
+    guarded: &[UserPath],
+    host: &Host,
+) -> Result<Option<Recording>> {
+    let Some((_, workspace)) = layout.binds().find(|(_, bind)| bind.is_copy_on_write()) else {
+        return Ok(None);
+    };
+    let shown = workspace.source.display();
+    let (store, _) = paths::destination(&dirs::change_sets(host));
+    if store.starts_with(&workspace.source) {
+        return Err(Error::input(format!(
+            "change sets are kept in {}, which lies inside the workspace",
+            store.display()
+        ))
+        .with_remedy("set XDG_STATE_HOME to a directory outside it"));
+    }
+    if !host.is_root() && workspace.owner != Some(host.caller) {
+        return Err(Error::setup(format!(
+            "{shown} belongs to another user, or not to your primary group, so the kernel cannot copy its files on write"
+        ))
+        .with_remedy("change its owner or group, switch to that group with `sg`, or use --workspace rw"));
+    }
+    let name = name.map_or_else(Label::generate, Ok)?;
+    let directory = Bind {
+        access: Access::ReadWrite,
+        owner: workspace.owner,
+        needs_owner: true,
+        ..Bind::system(store.join(&name))
+    };
+    let guarded = guarded.iter().map(|file| file.expand(&host.home, &workspace.source)).collect();
+    Ok(Some(Recording { name, resumes, workspace: workspace.source.clone(), directory, guarded }))
+}
