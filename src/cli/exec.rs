@@ -189,7 +189,8 @@ impl Output {
         let options = options.into_call(args, host)?.ok_or_else(|| super::named::widening(name))?;
         let report = named::call(name, options, self.io(), None)?;
         if !self.json {
-            print::explain(&report);
+            // The changes are the sandbox's, and `stop` tells of them.
+            print::explain(&Report { changes: None, ..report.clone() });
         }
         Ok(Some(report))
     }

@@ -1,5 +1,6 @@
 //! The command line: parses, calls down, and prints the answer.
 
+mod changes;
 mod docker;
 mod exec;
 mod image;
@@ -43,6 +44,8 @@ enum Command {
     Stop(named::Stop),
     /// List the named sandboxes
     Ps(named::Ps),
+    /// List, show, apply and discard what runs with `--workspace cow` have changed
+    Changes(changes::Changes),
     /// Import, pull, build, list and remove images
     Image(image::Image),
     /// List, show, check and learn policies
@@ -74,6 +77,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Start(start) => start.run(),
         Command::Stop(stop) => stop.run(),
         Command::Ps(ps) => ps.run(),
+        Command::Changes(changes) => changes.run(),
         Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {

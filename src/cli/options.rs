@@ -68,9 +68,12 @@ struct Files {
     /// Give the command only these programs of the host
     #[arg(long, value_name = "A,B", value_delimiter = ',', conflicts_with = "image")]
     tools: Vec<Tool>,
-    /// How the current directory is shared: ro, rw or none [default: ro]
+    /// How the current directory is shared: ro, rw, cow (writes go to a change set) or none [default: ro]
     #[arg(long, value_name = "MODE")]
     workspace: Option<Workspace>,
+    /// Name the change set of a cow workspace [default: a random name]
+    #[arg(long, value_name = "NAME")]
+    name: Option<String>,
     /// Let the command read a host path
     #[arg(long, value_name = "PATH", value_parser = from_os::<UserPath>())]
     ro: Vec<UserPath>,
@@ -239,7 +242,13 @@ impl Options {
     /// The chosen policy, with these options on top.
     pub(super) fn into_layers(self, host: &Host) -> Result<Layers> {
         let mut layers = Layers::from(file::choose(self.policy.as_deref(), host)?);
+        let name = self.files.name.clone();
         layers.settings = layers.settings.under(self.into_settings(host));
+        // Otherwise it is Docker's name for a container, which may be anything and is not used.
+        if layers.settings.filesystem.workspace == Some(Workspace::CopyOnWrite) {
+            let name = name.map(|name| name.parse()).transpose();
+            layers.change_set = name.map_err(|error: Error| error.within("--name"))?;
+        }
         Ok(layers)
     }
 
@@ -260,10 +269,10 @@ impl Options {
     ) -> Result<Option<CallOptions>> {
         // A call has no entrypoint anyway.
         self.process.entrypoint.take_if(|entrypoint| entrypoint.is_empty());
-        match self.policy {
-            Some(_) => Ok(None),
-            None => CallOptions::new(self.into_settings(host), args, host),
+        if self.policy.is_some() || self.files.name.is_some() {
+            return Ok(None);
         }
+        CallOptions::new(self.into_settings(host), args, host)
     }
 
     /// What a policy file would extend, and say, to mean the same as these options.

@@ -10,6 +10,7 @@ use super::{
     outcome::Cause,
 };
 use crate::{
+    changes::Recorder,
     error::{Error, Result},
     net::Gateway,
     plan::Plan,
@@ -30,15 +31,18 @@ pub(super) struct Site<'a> {
     pub is_gone: bool,
     gateway: Option<Gateway>,
     auditor: Auditor<'a>,
+    /// Dropped after the sandbox, which writes to its set.
+    recorder: Option<Recorder>,
 }
 
 impl<'a> Site<'a> {
     pub(super) fn launch(plan: &'a mut Plan, stdio: Stdio, course: Course) -> Result<Self> {
         let gateway = Gateway::start(plan).map_err(Error::before_start)?;
+        let recorder = Recorder::start(plan)?;
         let plan = &*plan;
         let auditor = Auditor::new(&plan.audit);
         let running = tier::launch(plan, stdio, course.expiry())?;
-        Ok(Self { plan, running, course, is_gone: false, gateway, auditor })
+        Ok(Self { plan, running, course, is_gone: false, gateway, auditor, recorder })
     }
 
     pub(super) fn interests(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
@@ -146,6 +150,7 @@ impl<'a> Site<'a> {
         let mut report = course.ending.report(self.plan, summary, wall_time);
         report.warnings.extend(self.auditor.check(wall_time));
         self.gateway.iter().try_for_each(|gateway| gateway.report(&mut report))?;
+        self.recorder.iter_mut().for_each(|recorder| recorder.survey(&mut report));
         Ok(Some(report))
     }
 
@@ -155,7 +160,7 @@ impl<'a> Site<'a> {
         self,
         await_flush: impl FnOnce(&Gateway) -> Result<()>,
     ) -> Result<Report> {
-        let Self { plan, running, mut course, gateway, mut auditor, .. } = self;
+        let Self { plan, running, mut course, gateway, mut auditor, recorder, .. } = self;
         gateway.iter().for_each(Gateway::wind_down);
         let summary = running.finish(course.ending.has_failed());
         let wall_time = course.began.elapsed();
@@ -168,6 +173,7 @@ impl<'a> Site<'a> {
         let mut report = course.ending.report(plan, summary, wall_time);
         report.warnings.splice(..0, plan.warnings.iter().cloned());
         report.warnings.extend(findings);
+        recorder.into_iter().for_each(|recorder| recorder.finish(&mut report));
         if let Some(gateway) = gateway {
             if course.ending.cause.is_none() {
                 await_flush(&gateway)?;

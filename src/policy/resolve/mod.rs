@@ -13,6 +13,7 @@ mod network;
 mod own_files;
 mod process;
 mod protect;
+mod recording;
 mod toolchains;
 
 use std::{ffi::OsString, path::Path};
@@ -45,7 +46,7 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
-    let Layers { settings, mut guarded, root, stays, .. } = layers;
+    let Layers { settings, mut guarded, root, stays, change_set, resumes } = layers;
     let settings = settings.with_defaults()?;
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
@@ -64,6 +65,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
     let view = filesystem::view(&settings, &guarded, base, image, host, &mut warnings)?;
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
     let env = env::variables(&settings, &view, image, &user.home, host)?;
+    let recording = recording::of(&view.layout, change_set, resumes, &guarded, host)?;
     let mounts = view.layout.into_mounts();
     let mounts = match image {
         Some(image) => image.beneath(mounts)?,
@@ -91,6 +93,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         },
         hostname: hostname.to_owned(),
         mounts,
+        recording,
         audit: view.audit,
         hidden: view.hidden,
         has_toolchains: settings.filesystem.toolchains == Some(true) && root.is_none(),

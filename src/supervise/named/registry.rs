@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL;
 use crate::{
+    confine::cgroup,
     error::{Error, Result, Step},
     host::{dirs, files, processes::Identity},
     plan::{Label, Period, Plan, Size},
@@ -70,7 +71,7 @@ impl Listed {
             pid: std::process::id(),
             tier: plan.tier.to_string(),
             workspace: plan.process.cwd.to_string_lossy().into_owned(),
-            changes: None,
+            changes: plan.recording.as_ref().map(|set| set.name.clone()),
             started,
             expires,
             timeout: plan.limits.timeout,
@@ -286,6 +287,8 @@ pub(crate) fn stop(name: &Label) -> Result<Option<Report>> {
             exits_within(&pidfd, None);
         }
     }
+    // A supervisor that was killed has left its cgroups.
+    cgroup::sweep();
     registry.locked(|| match registry.read(name) {
         Some(last) if last.supervisor == record.supervisor => {
             registry.remove(name).map(|()| last.report)
