@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::ExitCode;
 use std::{env, fs, thread};
 
-use agentbox::{Child, Command, ErrorKind, Outcome, Policy, Stdio};
+use agentbox::{Child, Command, ErrorKind, Outcome, Policy, Sandbox, Stdio};
 
 use crate::harness::{Test, World, confined_processes_in, eventually, processes_in, test};
 
@@ -21,6 +21,9 @@ const CASES: &[(&str, fn())] = cases![
     cancel_ends_the_tree,
     drop_ends_the_tree,
     failed_set_up_is_an_error,
+    future_gives_the_report_and_its_drop_ends_the_tree,
+    named_sandbox_keeps_files_and_its_policy,
+    named_sandbox_ends_when_dropped,
 ];
 
 pub fn tests() -> Vec<Test> {
@@ -172,4 +175,44 @@ fn failed_set_up_is_an_error() {
 
     let error = Policy::from_toml("version = 1\nbogus = 1").unwrap_err();
     assert!(error.to_string().contains("bogus"), "{error}");
+}
+
+fn future_gives_the_report_and_its_drop_ends_the_tree() {
+    let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+    let task = runtime.spawn(Command::new("sh").args(["-c", "sleep 0.1; echo out"]).output_async());
+    assert_eq!(runtime.block_on(task).unwrap().unwrap().stdout, "out\n");
+
+    fs::create_dir("tree").unwrap();
+    let pending = Command::new("sleep").arg("600").current_dir("tree").output_async();
+    eventually("it runs", || !confined_processes_in("tree").is_empty());
+    drop(pending);
+    eventually("the tree is gone", || processes_in("tree").is_empty());
+}
+
+fn named_sandbox_keeps_files_and_its_policy() {
+    let cow = policy("[filesystem]\nworkspace = 'cow'");
+    let sandbox = Sandbox::start("box", &cow).unwrap();
+    assert_eq!(Sandbox::start("box", &cow).unwrap_err().kind(), ErrorKind::InvalidInput);
+    assert_eq!(Sandbox::start("../box", &cow).unwrap_err().kind(), ErrorKind::InvalidInput);
+    sandbox.command("touch").args(["/tmp/note", "made"]).output().unwrap();
+    assert_eq!(sandbox.command("ls").current_dir("/tmp").output().unwrap().stdout, "note\n");
+    let wider = sandbox.command("true").policy(&Policy::default().write(".")).output();
+    assert_eq!(wider.unwrap_err().kind(), ErrorKind::InvalidInput);
+
+    let mut child = sandbox.command("sleep").arg("600").spawn().unwrap();
+    child.cancel();
+    assert_eq!(child.wait().unwrap().outcome, Outcome::Cancelled);
+    assert!(sandbox.is_running());
+    let changes = sandbox.stop().unwrap().changes.unwrap();
+    assert_eq!((&*changes.name, changes.added), ("box", vec!["made".to_owned()]));
+    assert!(!fs::exists("made").unwrap());
+}
+
+fn named_sandbox_ends_when_dropped() {
+    fs::create_dir("tree").unwrap();
+    let sandbox = Sandbox::start_in("box", &Policy::default(), "tree").unwrap();
+    sandbox.command("sh").args(["-c", "trap '' TERM; setsid sleep 600 &"]).output().unwrap();
+    assert!(!confined_processes_in("tree").is_empty());
+    drop(sandbox);
+    assert_eq!(processes_in("tree"), []);
 }

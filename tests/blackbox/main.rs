@@ -27,6 +27,7 @@ mod library;
 mod lifetime;
 mod limits;
 mod mounts;
+mod named;
 mod network;
 mod oci;
 mod options;
@@ -71,6 +72,7 @@ fn main() -> ExitCode {
         lifetime::tests(),
         limits::tests(),
         mounts::tests(),
+        named::tests(),
         network::tests(),
         oci::tests(),
         options::tests(),

@@ -120,7 +120,7 @@ pub(crate) fn serve(
     }
     // An owner that has ended it has no use for the record.
     let is_wanted = lifeline.is_none() || kept_lifeline.is_some();
-    let concluded = if is_wanted { claim.conclude(&report) } else { Ok(drop(claim)) };
+    let concluded = Some(claim).filter(|_| is_wanted).map_or(Ok(()), |it| it.conclude(&report));
     owner.on_end(&report);
     for client in clients.values().filter(|it| it.call.is_none() || it.course.is_some()) {
         client.tell(&last_words(&report, client.course.as_ref()), None);

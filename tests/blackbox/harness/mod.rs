@@ -2,6 +2,7 @@
 
 mod developer;
 mod host;
+mod named;
 mod output;
 mod run;
 mod suite;

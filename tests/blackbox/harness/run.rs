@@ -46,6 +46,10 @@ impl<'a> Run<'a> {
         }
     }
 
+    pub(super) fn world(&self) -> &'a World {
+        self.world
+    }
+
     /// Adds options of agentbox. A run with no sandbox ignores them.
     pub fn options(mut self, more: &[&str]) -> Self {
         if let Some(options) = &mut self.options {

@@ -102,8 +102,16 @@ impl<'a> Internet<'a> {
 
     /// `agentbox exec OPTIONS`, on a host that trusts the servers' authority.
     pub fn exec(&self, options: &[&str]) -> Run<'a> {
-        let authority = self.world.outside("servers/ca.pem");
-        self.host.around(self.world.exec(options)).env("SSL_CERT_FILE", &authority)
+        self.on_host(self.world.exec(options))
+    }
+
+    /// `agentbox start NAME OPTIONS`, on that host.
+    pub fn start(&self, name: &str, options: &[&str]) -> Run<'a> {
+        self.on_host(self.world.start(name, options))
+    }
+
+    fn on_host(&self, run: Run<'a>) -> Run<'a> {
+        self.host.around(run).env("SSL_CERT_FILE", &self.world.outside("servers/ca.pem"))
     }
 
     /// `agentbox exec` with `--allow` for each rule.

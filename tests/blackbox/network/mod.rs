@@ -18,6 +18,7 @@ mod endings;
 mod fallback;
 mod internet;
 mod levels;
+mod named;
 mod namespace;
 mod ports;
 mod requests;
@@ -41,6 +42,7 @@ pub fn tests() -> Vec<Test> {
         endings::tests(),
         fallback::tests(),
         levels::tests(),
+        named::tests(),
         ports::tests(),
         requests::tests(),
         rules::tests(),

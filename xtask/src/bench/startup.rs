@@ -21,6 +21,8 @@ const DEV_POLICY: Contender =
 const ALLOWLIST: Contender =
     ("agentbox --allow", "agentbox exec --allow example.com -- /usr/bin/true");
 
+const CALL: Contender = ("agentbox exec --in", "agentbox exec --in bench -- /usr/bin/true");
+
 /// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
 const BUBBLEWRAP: Contender = (
     "bubblewrap",
@@ -30,7 +32,7 @@ const BUBBLEWRAP: Contender = (
 );
 
 const CONTENDERS: &[Contender] =
-    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST];
+    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST, CALL];
 
 /// A bound on the ratio of two medians.
 struct Target {
@@ -47,6 +49,8 @@ const TARGETS: &[Target] = &[
     Target { role: Role::Root, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Ordinary, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Root, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
+    Target { role: Role::Ordinary, subject: CALL, at_most: 0.6, peer: AGENTBOX },
+    Target { role: Role::Root, subject: CALL, at_most: 0.6, peer: AGENTBOX },
 ];
 
 pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
@@ -59,7 +63,10 @@ pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
         println!("\nStart-up as {}, in ms ({rounds} rounds, {})", role.name(), peer.trim());
         let mut commands: Vec<_> =
             CONTENDERS.iter().map(|(_, line)| account.command(line)).collect();
-        report(role, &interleave(&mut commands, rounds)?);
+        account.command("agentbox start bench").run()?;
+        let results = interleave(&mut commands, rounds);
+        account.command("agentbox stop bench").run()?;
+        report(role, &results?);
     }
     Ok(())
 }
