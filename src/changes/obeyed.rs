@@ -25,6 +25,8 @@ pub(super) struct Obeyed {
     named: BTreeSet<PathBuf>,
     /// The directories that hold a repository's metadata, or would.
     git_dirs: BTreeSet<PathBuf>,
+    /// Those that are none on the host, but have a `config` there already.
+    dormant: BTreeSet<PathBuf>,
 }
 
 fn is_one_of<'a>(name: &OsStr, names: impl IntoIterator<Item = &'a str>) -> bool {
@@ -33,7 +35,7 @@ fn is_one_of<'a>(name: &OsStr, names: impl IntoIterator<Item = &'a str>) -> bool
 }
 
 pub(super) fn is_in_dot_git(path: &Path) -> bool {
-    path.iter().any(|name| is_one_of(name, [".git"]))
+    path.iter().any(is_dot_git)
 }
 
 impl Obeyed {
@@ -66,9 +68,17 @@ impl Obeyed {
         let recorded =
             set.record.hidden.iter().chain(&set.record.guarded).map(|path| path.0.clone());
         let within = reached.filter_map(|path| Some(path.strip_prefix(workspace).ok()?.to_owned()));
+        let git_dirs: BTreeSet<_> =
+            directories.iter().filter(is_git_dir).map(PathBuf::from).collect();
+        let is_dormant = |dir: &&PathBuf| {
+            let dir = workspace.join(dir);
+            !dir.join("HEAD").exists()
+                && IN_GIT_DIR.iter().any(|(name, _)| dir.join(name).is_file())
+        };
         Self {
             named: within.chain(recorded).filter(|path| path != Path::new("")).collect(),
-            git_dirs: directories.iter().filter(is_git_dir).map(PathBuf::from).collect(),
+            dormant: git_dirs.iter().filter(is_dormant).cloned().collect(),
+            git_dirs,
         }
     }
 
@@ -100,6 +110,7 @@ impl Obeyed {
         // As `git init` writes them.
         let is_sample = path.extension().is_some_and(|end| end == "sample")
             && path.parent().is_some_and(|dir| dir.ends_with("hooks") && self.is_gits(dir))
+            && !path.ancestors().nth(2).is_some_and(|git_dir| self.covers(git_dir))
             && !self.named.contains(path);
         if is_sample && !is_relinked {
             return false;
@@ -115,7 +126,10 @@ impl Obeyed {
                     .next()
                     .is_some_and(|next| next.starts_with(path))
         };
-        self.covers(path) || is_pointer || is_relinked && leads_to_one()
+        let awakens = entry.now.is_absent()
+            && path.ends_with("HEAD")
+            && path.parent().is_some_and(|dir| self.dormant.contains(dir));
+        self.covers(path) || awakens || is_pointer || is_relinked && leads_to_one()
     }
 }
 

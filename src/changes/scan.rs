@@ -278,6 +278,10 @@ impl Walk<'_> {
             None => None,
         };
         let new = State::of(in_layer.as_ref(), digest);
+        if now == new {
+            // Whatever the user did before, both sides go on from here.
+            base.state.get_or_insert_with(|| now.clone());
+        }
         Ok(Entry { path: self.path.clone(), base, now, new, on_host, in_layer })
     }
 

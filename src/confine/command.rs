@@ -47,6 +47,7 @@ pub(crate) struct Command {
     notifying_filter: Vec<u8>,
     plain_filter: Vec<u8>,
     is_traced: bool,
+    notifies_renames: bool,
 }
 
 pub(crate) enum Spawned {
@@ -166,18 +167,18 @@ impl Command {
     pub(crate) fn new(
         rlimits: Vec<Rlimit>,
         cores: Option<u64>,
-        mut filter: seccomp::Program,
+        filter: seccomp::Program,
         extras: &Extras,
     ) -> Self {
         let plain_filter = filter.to_bytes();
-        filter.notify_refusals();
         Self {
             rlimits,
             token: extras.token,
             cores,
-            notifying_filter: filter.to_bytes(),
+            notifying_filter: seccomp::with_listener(filter, extras).to_bytes(),
             plain_filter,
             is_traced: !extras.traced.is_empty(),
+            notifies_renames: extras.notifies_renames,
         }
     }
 
@@ -245,7 +246,10 @@ impl Command {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
-        match sys::security::load_filter_with_listener(&self.notifying_filter) {
+        match sys::security::load_filter_with_listener(
+            &self.notifying_filter,
+            self.notifies_renames,
+        ) {
             // Under `--ulimit nofile`, there may be no room for its descriptor either.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EMFILE)) => {
                 sys::security::load_filter(&self.plain_filter)

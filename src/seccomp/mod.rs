@@ -37,6 +37,15 @@ pub(crate) struct Extras {
     pub fixed_affinity: bool,
     /// Calls at which a tracer stops, if the filter allows them.
     pub traced: Vec<u32>,
+    /// The listener hears of each rename that the filter allows, and a tracer of none.
+    pub notifies_renames: bool,
+}
+
+/// The calls that rename a file.
+pub(crate) const RENAMES: [&str; 3] = ["rename", "renameat", "renameat2"];
+
+fn renames() -> impl Iterator<Item = u32> {
+    RENAMES.into_iter().filter_map(names::number)
 }
 
 /// Joins the floor and what the plan puts after it into one program, which loads faster than two.
@@ -73,7 +82,9 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program>
         // Last, because a call that a tracer lets go on is allowed.
         program.defer_allowed();
         admit_launcher(&mut program);
-        extras.traced.iter().for_each(|&number| program.decide(number, Verdict::Trace(0)));
+        let is_notified = |number| extras.notifies_renames && renames().any(|call| call == number);
+        let traced = extras.traced.iter().filter(|&&number| !is_notified(number));
+        traced.for_each(|&number| program.decide(number, Verdict::Trace(0)));
         program.decide_rest(Verdict::Allow);
     }
     let length = program.instructions().len();
@@ -84,6 +95,17 @@ pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program>
         .with_remedy("use fewer conditions on arguments"));
     }
     Ok(program)
+}
+
+/// Turns what [`for_command`] made into the filter for a command that has a listener.
+pub(crate) fn with_listener(mut program: Program, extras: &Extras) -> Program {
+    program.notify_refusals();
+    if extras.notifies_renames {
+        program.defer_allowed();
+        renames().for_each(|number| program.decide(number, Verdict::Notify));
+        program.decide_rest(Verdict::Allow);
+    }
+    program
 }
 
 /// What a reaper does besides reaping.
@@ -122,8 +144,12 @@ pub(crate) fn for_reaper(Duties { traces, lends_sockets, keeps_a_call }: Duties)
 
 /// Whether the floor stops this call, in which case no option can allow it.
 pub(crate) fn floor_stops(number: u32, arguments: [u64; 6]) -> bool {
+    !allows(&Program::from_bytes(FLOOR), number, arguments)
+}
+
+pub(crate) fn allows(program: &Program, number: u32, arguments: [u64; 6]) -> bool {
     let call = interpreter::Call { arch: interpreter::NATIVE_ARCH, number, arguments };
-    interpreter::run(&Program::from_bytes(FLOOR), &call) != Some(bpf::action(Verdict::Allow))
+    interpreter::run(program, &call) == Some(bpf::action(Verdict::Allow))
 }
 
 fn native(number: libc::c_long) -> u32 {

@@ -53,13 +53,21 @@ pub(crate) fn load_filter(program: &[u8]) -> io::Result<()> {
 }
 
 /// As [`load_filter`], for a filter that notifies. Fails with `EBUSY` under another such filter.
-pub(crate) fn load_filter_with_listener(program: &[u8]) -> io::Result<Option<OwnedFd>> {
-    load_filter_with(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER, [0; 2])
+///
+/// If `is_patient`, only a fatal signal interrupts a call that the listener has taken.
+pub(crate) fn load_filter_with_listener(
+    program: &[u8],
+    is_patient: bool,
+) -> io::Result<Option<OwnedFd>> {
+    let patience = if is_patient { libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV } else { 0 };
+    load_filter_with(program, libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | patience, [0; 2])
 }
 
 /// A system call that waits for its answer.
 pub(crate) struct Notification {
     id: u64,
+    /// The thread that made it, as our PID namespace knows it.
+    pub thread: u32,
     pub number: u32,
     pub arguments: [u64; 6],
 }
@@ -78,13 +86,30 @@ impl Listener {
         };
         Ok(unless_withdrawn(check(result))?.map(|_| Notification {
             id: call.id,
+            thread: call.pid,
             number: call.data.nr.cast_unsigned(),
             arguments: call.data.args,
         }))
     }
 
     pub(crate) fn fail(&self, call: &Notification, errno: i32) -> io::Result<()> {
-        let answer = libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 };
+        self.answer(libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 })
+    }
+
+    /// Lets the call go ahead, with whatever its pointers lead to by then.
+    pub(crate) fn resume(&self, call: &Notification) -> io::Result<()> {
+        const CONTINUE: u32 = 1;
+        self.answer(libc::seccomp_notif_resp { id: call.id, val: 0, error: 0, flags: CONTINUE })
+    }
+
+    /// Whether the call still waits, and so its thread's id has not gone to another.
+    pub(crate) fn is_waiting(&self, call: &Notification) -> bool {
+        let request = libc::SECCOMP_IOCTL_NOTIF_ID_VALID;
+        // SAFETY: the request reads one `u64`.
+        unsafe { libc::ioctl(self.0.as_raw_fd(), request, &raw const call.id) == 0 }
+    }
+
+    fn answer(&self, answer: libc::seccomp_notif_resp) -> io::Result<()> {
         // SAFETY: the request reads one `seccomp_notif_resp`.
         let result = unsafe {
             libc::ioctl(self.0.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw const answer)

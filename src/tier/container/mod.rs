@@ -9,11 +9,13 @@ mod confined;
 mod descendants;
 mod init;
 mod job;
+mod lift;
 mod limits;
 mod memory;
 mod protocol;
 mod reaper;
 mod refusals;
+mod renames;
 mod running;
 mod sentry;
 mod tracer;
@@ -106,6 +108,7 @@ fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> R
         token,
         fixed_affinity: cores.is_some(),
         traced: tracer.map(Tracer::calls).unwrap_or_default(),
+        notifies_renames: plan.recording.is_some(),
     };
     let filter = seccomp::for_command(&plan.seccomp, &extras)?;
     Ok(Command::new(limiter.rlimits(plan), cores, filter, &extras))

@@ -8,7 +8,9 @@ use std::{
 
 use rustix::event::PollFlags;
 
+use super::renames::Renames;
 use crate::{
+    plan::Plan,
     report::{Denial, DenialKind},
     seccomp::{self, names},
     sys::security::{Listener, Notification},
@@ -19,6 +21,7 @@ const MAX_DISTINCT: usize = 100;
 
 pub(super) struct Refusals {
     listener: Option<Listener>,
+    renames: Option<Renames>,
     has_hung_up: bool,
     has_fixed_affinity: bool,
     /// How often each target was refused, and whether by the floor.
@@ -26,8 +29,14 @@ pub(super) struct Refusals {
 }
 
 impl Refusals {
-    pub(super) fn new(has_fixed_affinity: bool) -> Self {
-        Self { listener: None, has_hung_up: false, has_fixed_affinity, counts: BTreeMap::new() }
+    pub(super) fn new(plan: &Plan, has_fixed_affinity: bool) -> Self {
+        Self {
+            listener: None,
+            renames: Renames::of(plan),
+            has_hung_up: false,
+            has_fixed_affinity,
+            counts: BTreeMap::new(),
+        }
     }
 
     pub(super) fn listen(&mut self, listener: OwnedFd) {
@@ -53,6 +62,10 @@ impl Refusals {
         let Some(name) = names::name(call.number) else {
             return listener.fail(&call, libc::ENOSYS);
         };
+        if let Some(renames) = self.renames.as_mut().filter(|renames| renames.admits(&name, &call))
+        {
+            return renames.prepare(&name, &call, listener);
+        }
         listener.fail(&call, libc::EPERM)?;
         if !self.is_harmless_probe(&name, &call) {
             let key = (target(name, &call), seccomp::floor_stops(call.number, call.arguments));

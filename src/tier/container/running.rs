@@ -99,7 +99,7 @@ impl<'a> Running<'a> {
     }
 
     fn refusals(&self) -> Refusals {
-        Refusals::new(self.limiter.is_weak(Controller::Cpu))
+        Refusals::new(self.plan, self.limiter.is_weak(Controller::Cpu))
     }
 
     pub(super) fn tell(&self, to: Option<CallId>, message: &ToInit, fds: &[OwnedFd]) -> Result<()> {

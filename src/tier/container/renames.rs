@@ -1,0 +1,188 @@
+//! Lets a command rename the directories of a copy-on-write workspace.
+//!
+//! Without privilege, overlayfs answers `EXDEV` for a directory that the host has too. So each
+//! rename waits while we look, and such a directory is [lifted](super::lift) first. Nothing is
+//! decided here: the kernel then carries out the call, with all of its checks.
+
+use std::{
+    ffi::{CString, OsStr},
+    fs::{self, File},
+    io,
+    os::{
+        fd::{AsFd, AsRawFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
+    path::{Path, PathBuf},
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    fs::{AtFlags, FileType, Mode, OFlags, fstat, statat},
+    process::Pid,
+    thread::move_into_link_name_space,
+};
+
+use super::lift;
+use crate::{
+    confine::privileges,
+    host::paths,
+    plan::{Ids, Plan},
+    seccomp::{self, Program},
+    sys::{
+        self,
+        in_root::InRoot,
+        process::{Child, Forked, exits_within},
+        security::{Listener, Notification},
+    },
+};
+
+/// They take turns. With more renames waiting than this, the next gets the kernel's `EXDEV`.
+const MAX_WORKERS: usize = 64;
+
+/// How long a worker gets to leave a directory whole, once its command has gone.
+const TIME_TO_STOP: Duration = Duration::from_secs(2);
+
+pub(super) struct Renames {
+    /// The workspace, inside and on the host.
+    inside: PathBuf,
+    on_host: PathBuf,
+    user: Ids,
+    /// What the command may call. A rename that this refuses reaches the listener too.
+    filter: Program,
+    /// A large directory takes long, and the supervisor must not.
+    workers: Vec<Child>,
+}
+
+/// An entry of a directory on the workspace's overlay.
+struct Place {
+    dir: OwnedFd,
+    name: CString,
+}
+
+impl Renames {
+    pub(super) fn of(plan: &Plan) -> Option<Self> {
+        let (mount, bind) = plan.mounts.iter().find_map(|mount| {
+            Some((mount, mount.as_bind().filter(|bind| bind.is_copy_on_write())?))
+        })?;
+        Some(Self {
+            inside: mount.target.clone(),
+            on_host: bind.source.clone(),
+            user: plan.process.user,
+            // It has compiled once already, for the command.
+            filter: seccomp::for_command(&plan.seccomp, &seccomp::Extras::default()).ok()?,
+            workers: Vec::new(),
+        })
+    }
+
+    /// Whether it is a rename, and one that the policy allows.
+    pub(super) fn admits(&self, name: &str, call: &Notification) -> bool {
+        seccomp::RENAMES.contains(&name)
+            && seccomp::allows(&self.filter, call.number, call.arguments)
+    }
+
+    /// Lets the call go on, at once or when its directories are ready.
+    pub(super) fn prepare(
+        &mut self,
+        name: &str,
+        call: &Notification,
+        listener: &Listener,
+    ) -> io::Result<()> {
+        self.workers.retain(|worker| !exits_within(worker, Some(Duration::ZERO)));
+        let places = self.in_need(name, call).unwrap_or_default();
+        if places.is_empty() || self.workers.len() >= MAX_WORKERS {
+            return listener.resume(call);
+        }
+        match sys::process::fork_into(0, None) {
+            Ok(Forked::Parent(worker)) => self.workers.push(worker),
+            Ok(Forked::Child) => {
+                // Unwinding would run the supervisor's destructors here.
+                std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+                // After a failure the call gets `EXDEV`, as it would have.
+                let _ = self.work(&places, call, listener);
+                sys::process::exit(listener.resume(call).is_err().into())
+            }
+            Err(_) => listener.resume(call)?,
+        }
+        Ok(())
+    }
+
+    /// The directories that the call would move, and that the host may have a part in.
+    fn in_need(&self, name: &str, call: &Notification) -> Option<Vec<Place>> {
+        let here = u64::from(libc::AT_FDCWD.cast_unsigned());
+        let [from, to] = match (name, call.arguments) {
+            ("rename", [from, to, ..]) => [(here, from), (here, to)],
+            (_, [from_dir, from, to_dir, to, ..]) => [(from_dir, from), (to_dir, to)],
+        };
+        let is_exchange =
+            name == "renameat2" && call.arguments[4] & u64::from(libc::RENAME_EXCHANGE) != 0;
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let root =
+            rustix::fs::open(format!("/proc/{}/root", call.thread), flags, Mode::empty()).ok()?;
+        let root = InRoot(root.as_fd());
+        let overlay = fstat(root.open(&self.inside).ok()?).ok()?.st_dev;
+        let find = |(dir, address)| {
+            let path = argument(call.thread, dir, address)?;
+            let dir = root.open(path.parent()?).ok()?;
+            let name = CString::new(path.file_name()?.as_bytes()).ok()?;
+            (fstat(&dir).ok()?.st_dev == overlay).then_some(Place { dir, name })
+        };
+        let from = find(from).filter(|from| is_exchange || self.may_be_hosts(from))?;
+        let to = find(to)?;
+        let moved = [from].into_iter().chain(is_exchange.then_some(to));
+        Some(moved.filter(|place| self.may_be_hosts(place)).collect())
+    }
+
+    fn may_be_hosts(&self, Place { dir, name }: &Place) -> bool {
+        let is_dir = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)
+            .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory);
+        is_dir
+            && fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd())).is_ok_and(|parent| {
+                let path = parent.join(OsStr::from_bytes(name.as_bytes()));
+                let on_host = paths::rebase(&path, &self.inside, &self.on_host).symlink_metadata();
+                !on_host.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
+            })
+    }
+
+    /// As the command's user and in its user namespace, so with no power over any other file.
+    fn work(&self, places: &[Place], call: &Notification, listener: &Listener) -> io::Result<()> {
+        // The sandbox would not notice the supervisor's death while we held its end of the channel.
+        let keep: Vec<_> =
+            places.iter().map(|place| place.dir.as_fd()).chain([listener.as_fd()]).collect();
+        sys::process::close_all_from(0, &keep)?;
+        let namespace = File::open(format!("/proc/{}/ns/user", call.thread))?;
+        let is_wanted = || listener.is_waiting(call);
+        if !is_wanted() {
+            return Ok(());
+        }
+        // It is the one file that all of a sandbox's workers have in common.
+        namespace.lock()?;
+        move_into_link_name_space(namespace.as_fd(), None)?;
+        privileges::change_ids(self.user).map_err(io::Error::other)?;
+        places.iter().try_for_each(|place| lift::lift(&place.dir, &place.name, &is_wanted))
+    }
+}
+
+impl Drop for Renames {
+    fn drop(&mut self) {
+        let until = Instant::now() + TIME_TO_STOP;
+        for worker in &self.workers {
+            exits_within(worker, Some(until.saturating_duration_since(Instant::now())));
+        }
+    }
+}
+
+/// The path, from the sandbox's root, that a thread gave as a directory and a string.
+fn argument(thread: u32, dir: u64, address: u64) -> Option<PathBuf> {
+    let text = sys::trace::read_path(Pid::from_raw(thread.cast_signed())?, address)?;
+    // The kernel renames neither, and `Path` would drop the first.
+    if matches!(text.rsplit(|&byte| byte == b'/').find(|part| !part.is_empty())?, b"." | b"..") {
+        return None;
+    }
+    let path = Path::new(OsStr::from_bytes(&text));
+    let start = match u32::try_from(dir & u64::from(u32::MAX)).ok()?.cast_signed() {
+        _ if path.is_absolute() => return Some(path.to_owned()),
+        libc::AT_FDCWD => "cwd".to_owned(),
+        descriptor => format!("fd/{descriptor}"),
+    };
+    Some(fs::read_link(format!("/proc/{thread}/{start}")).ok()?.join(path))
+}
