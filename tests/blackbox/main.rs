@@ -16,6 +16,7 @@
 
 mod bad_input;
 mod caches;
+mod changes;
 mod denials;
 mod files;
 mod git;
@@ -62,6 +63,7 @@ fn main() -> ExitCode {
     let topics = [
         bad_input::tests(),
         caches::tests(),
+        changes::tests(),
         denials::tests(),
         files::tests(),
         git::tests(),

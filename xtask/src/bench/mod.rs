@@ -1,6 +1,7 @@
 //! Measures agentbox beside its peers.
 
 mod account;
+mod changes;
 mod images;
 mod network;
 mod oci;
@@ -37,6 +38,8 @@ enum Suite {
     Oci,
     /// Start-up on an image or on tools, and importing an image beside umoci
     Images,
+    /// Start-up with a copy-on-write workspace of 100,000 files, beside a read-only one
+    Changes,
 }
 
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
@@ -50,6 +53,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
             Suite::Network => network::run(&agentbox)?,
             Suite::Images => images::run(&agentbox, options.rounds.into())?,
+            Suite::Changes => changes::run(&agentbox, options.rounds.into())?,
             Suite::Oci => {
                 oci::run(&agentbox.with_file_name("agentbox-oci"), options.rounds.into())?
             }
