@@ -9,6 +9,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(changes_after_the_run_conflict),
         test!(changes_during_the_run_conflict).in_guests(BOTH),
+        test!(named_sandbox_notes_the_host_after_each_call).needs(&["python3"]),
         test!(harmless_changes_do_not_conflict),
         test!(rename_beside_the_users_work_is_no_conflict),
     ]
@@ -76,4 +77,17 @@ fn rename_beside_the_users_work_is_no_conflict(world: &World) {
     running.release().exited(0);
     apply(world, &[]);
     assert_eq!(world.list("."), ["new", "unrelated"]);
+}
+
+fn named_sandbox_notes_the_host_after_each_call(world: &World) {
+    world.on_host("mkdir dir; echo 1 | tee touched dir/file");
+    world.subcommand("start").options(&[SET, "--workspace", "cow", "--lifetime", "90s"]).succeeds();
+    let call = |script| world.exec(&["--in", SET]).sh(script).report().ended("exited", 0);
+    assert_eq!(call("echo 2 > touched")["changes"]["modified"], json!(["touched"]));
+    world.on_host("touch touched");
+    let moved = call(r#"python3 -ISc 'import os; os.rename("dir", "moved")'"#);
+    assert_eq!(moved["changes"]["added"], json!(["moved/file"]));
+    world.subcommand("stop").options(&[SET]).succeeds();
+    apply(world, &[]);
+    assert_eq!(world.on_host("cat touched moved/file; ls"), "2\n1\nmoved\ntouched\n");
 }
