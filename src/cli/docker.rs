@@ -115,9 +115,6 @@ pub(super) struct Flags {
     #[arg(long, hide_short_help = true)]
     init: bool,
     /// Accepted, and not used
-    #[arg(short, long, hide_short_help = true)]
-    quiet: bool,
-    /// Accepted, and not used
     #[arg(short, long, value_name = "KEY=VALUE", hide_short_help = true)]
     label: Vec<String>,
 }

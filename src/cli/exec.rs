@@ -101,6 +101,9 @@ struct Output {
     /// Write the result, less the output, to a file
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
+    /// With --report, keep warnings and denials off stderr
+    #[arg(short, long, hide_short_help = true)]
+    quiet: bool,
     /// Print the resolved plan as JSON, and run nothing
     #[arg(long)]
     dry_run: bool,
@@ -116,6 +119,11 @@ struct Output {
 }
 
 impl Output {
+    /// Whether only the result tells of warnings and denials.
+    fn is_silent(&self) -> bool {
+        self.json || self.quiet && self.report.is_some()
+    }
+
     fn io(&self) -> Io {
         let at_terminal =
             || stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal();
@@ -188,7 +196,7 @@ impl Output {
     ) -> Result<Option<Report>> {
         let options = options.into_call(args, host)?.ok_or_else(|| super::named::widening(name))?;
         let report = named::call(name, options, self.io(), None)?;
-        if !self.json {
+        if !self.is_silent() {
             // The changes are the sandbox's, and `stop` tells of them.
             print::explain(&Report { changes: None, ..report.clone() });
         }
@@ -197,7 +205,7 @@ impl Output {
 }
 
 fn execute(mut plan: Plan, output: &Output) -> Result<Report> {
-    if output.json {
+    if output.is_silent() {
         return supervise::run(&mut plan, output.io(), None);
     }
     // Said before the command runs, since they explain what it will find.

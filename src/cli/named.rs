@@ -25,9 +25,9 @@ use crate::{
 
 /// The options of `exec` that go with `--in`.
 #[rustfmt::skip]
-const OF_A_CALL: [&str; 12] = [
+const OF_A_CALL: [&str; 14] = [
     "in", "timeout", "stop-timeout", "max-output", "env", "env-file", "workdir", "json", "report",
-    "interactive", "tty", "no-tty",
+    "interactive", "tty", "no-tty", "env-fd", "quiet",
 ];
 
 #[derive(Args)]

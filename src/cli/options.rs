@@ -1,6 +1,13 @@
 //! The options that shape a sandbox. They fill the same settings as a policy, and go on top.
 
-use std::{ffi::OsString, path::Path, str::FromStr};
+use std::{
+    ffi::{OsStr, OsString},
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+    str::FromStr,
+};
 
 use clap::{
     ArgAction, Args,
@@ -20,6 +27,7 @@ use crate::{
             UserPath, Volume, Workspace,
         },
     },
+    text::{MAX_FILE_BYTES, byte_count},
 };
 
 fn from_os<T: FromOs + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
@@ -164,6 +172,9 @@ struct Process {
     /// Read variables from a file, one a line
     #[arg(long, value_name = "FILE", value_parser = from_os::<UserPath>())]
     env_file: Vec<UserPath>,
+    /// As --env, for each NUL-terminated entry in this inherited descriptor, out of sight of `ps`
+    #[arg(long, value_name = "FD", hide_short_help = true)]
+    env_fd: Vec<Inherited>,
     /// The directory in which the command starts [default: the workspace]
     #[arg(short, long, value_name = "DIR", value_parser = from_os::<UserPath>())]
     workdir: Option<UserPath>,
@@ -188,6 +199,36 @@ struct Process {
     /// Allow one more system call, perhaps only with this first argument
     #[arg(long, value_name = "NAME[:ARG]", value_delimiter = ',')]
     allow_syscall: Vec<Syscall>,
+}
+
+/// The variables that a descriptor held.
+#[derive(Clone)]
+struct Inherited(Vec<EnvVar>);
+
+impl FromStr for Inherited {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let fd: u32 = text.parse().map_err(|_| Error::input(format!("`{text}` is no number")))?;
+        let mut bytes = Vec::new();
+        File::open(format!("/dev/fd/{fd}"))
+            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
+            .map_err(|cause| {
+                Error::input(format!("cannot read descriptor {fd}")).caused_by(cause)
+            })?;
+        if bytes.len() as u64 > MAX_FILE_BYTES {
+            return Err(Error::input(format!(
+                "the variables exceed {}",
+                byte_count(MAX_FILE_BYTES)
+            ))
+            .with_remedy("pass large values in files"));
+        }
+        let entries = bytes.split(|&byte| byte == 0).filter(|entry| !entry.is_empty());
+        entries
+            .map(|entry| EnvVar::from_os(OsStr::from_bytes(entry)))
+            .collect::<Result<_>>()
+            .map(Self)
+    }
 }
 
 #[derive(Clone)]
@@ -316,6 +357,7 @@ impl Options {
         };
         let to = &mut settings.process;
         (to.env, to.workdir, to.user) = (process.env, process.workdir, process.user);
+        to.env.extend(process.env_fd.into_iter().flat_map(|inherited| inherited.0));
         (to.cap_add, to.cap_drop, to.allow_syscalls) =
             (process.cap_add, process.cap_drop, process.allow_syscall);
         (to.entrypoint, to.hostname) = (process.entrypoint, process.hostname);
