@@ -26,6 +26,8 @@ mod error;
 pub mod fuzzing;
 mod host;
 mod image;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod net;
 #[doc(hidden)]
 pub mod oci;

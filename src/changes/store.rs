@@ -115,7 +115,7 @@ impl Store {
         self.find(name)?.ok_or_else(|| unknown(name))
     }
 
-    pub(super) fn find(&self, name: &Label) -> Result<Option<Set>> {
+    pub(crate) fn find(&self, name: &Label) -> Result<Option<Set>> {
         #[derive(Deserialize)]
         struct Versioned {
             version: u32,

@@ -5,6 +5,8 @@ mod docker;
 mod exec;
 mod image;
 mod learn;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod named;
 mod options;
 mod policy;
@@ -46,6 +48,9 @@ enum Command {
     Ps(named::Ps),
     /// List, show, apply and discard what runs with `--workspace cow` have changed
     Changes(changes::Changes),
+    /// Serve one sandbox to an agent, as Model Context Protocol tools on stdio
+    #[cfg(feature = "mcp")]
+    Mcp(Box<mcp::Mcp>),
     /// Import, pull, build, list and remove images
     Image(image::Image),
     /// List, show, check and learn policies
@@ -78,6 +83,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Stop(stop) => stop.run(),
         Command::Ps(ps) => ps.run(),
         Command::Changes(changes) => changes.run(),
+        #[cfg(feature = "mcp")]
+        Command::Mcp(mcp) => mcp.run(),
         Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {

@@ -26,6 +26,8 @@ mod learning;
 mod library;
 mod lifetime;
 mod limits;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod mounts;
 mod named;
 mod network;
@@ -71,6 +73,8 @@ fn main() -> ExitCode {
         library::tests(),
         lifetime::tests(),
         limits::tests(),
+        #[cfg(feature = "mcp")]
+        mcp::tests(),
         mounts::tests(),
         named::tests(),
         network::tests(),

@@ -1,0 +1,124 @@
+//! The tool `exec`.
+
+use std::{sync::Arc, time::Duration};
+
+use rmcp::schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    reply::{self, Denial, Failure, Reply},
+    session::Session,
+};
+use crate::report::Outcome;
+
+/// The kernel's limit on one argument, less its NUL.
+const MAX_COMMAND_BYTES: usize = (128 << 10) - 1;
+
+/// The directory is entered from inside, so that no error can tell what the host has there.
+const SCRIPT: &str = r#"cd -- "$1" && exec /bin/sh -c -- "$2""#;
+
+#[derive(Deserialize, JsonSchema)]
+#[schemars(crate = "rmcp::schemars")]
+#[serde(deny_unknown_fields)]
+pub(super) struct Exec {
+    /// Shell text, for /bin/sh.
+    command: String,
+    /// The directory to start in, absolute or relative to the workspace.
+    workdir: Option<String>,
+    /// A time limit shorter than the operator's.
+    timeout_seconds: Option<f64>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[schemars(crate = "rmcp::schemars")]
+pub(super) struct Ran {
+    /// exited, signaled, timed_out, out_of_memory or cancelled
+    outcome: String,
+    exit_code: i32,
+    signal: Option<i32>,
+    stdout: String,
+    stderr: String,
+    /// How much the command wrote to stdout, kept or not.
+    stdout_bytes: u64,
+    stderr_bytes: u64,
+    /// Whether the middle of stdout or stderr was left out.
+    truncated: bool,
+    wall_ms: f64,
+    denials: Vec<Denial>,
+    /// What has happened to the sandbox itself.
+    notice: Option<String>,
+}
+
+impl Exec {
+    pub(super) async fn call(&self, session: &Arc<Session>) -> Result<Ran, Failure> {
+        reply::check_argument("command", &self.command, MAX_COMMAND_BYTES)?;
+        let workdir = self.workdir.as_deref().filter(|dir| !dir.is_empty()).unwrap_or(".");
+        reply::check_path("workdir", workdir)?;
+        let timeout = self.timeout_seconds.map(|it| shorter_limit(it, session)).transpose()?;
+
+        let mut call = session.shell(SCRIPT).await?;
+        call.command.args([workdir, &self.command]);
+        if let Some(timeout) = timeout {
+            call.command.timeout(timeout);
+        }
+        let mut report = call.command.output_async().await?;
+        session.record(&call, &report);
+        reply::check_machinery(&report)?;
+        // A limit that the client chose is not the operator's to lift.
+        if timeout.is_some_and(|timeout| timeout < session.timeout.duration()) {
+            report.denials.retain(|denial| denial.rule != "limits.timeout");
+        }
+        let notice = (report.outcome == Outcome::OutOfMemory).then(|| {
+            "Running out of memory ended the whole sandbox. The next call starts it again.".into()
+        });
+        Ok(Ran {
+            denials: reply::denials(&report),
+            outcome: reply::name_of(report.outcome),
+            exit_code: report.exit_code,
+            signal: report.signal,
+            stdout: report.stdout,
+            stderr: report.stderr,
+            stdout_bytes: report.stdout_bytes,
+            stderr_bytes: report.stderr_bytes,
+            truncated: report.truncated,
+            wall_ms: report.wall_ms,
+            notice,
+        })
+    }
+}
+
+fn shorter_limit(seconds: f64, session: &Session) -> Result<Duration, Failure> {
+    let most = session.timeout.duration();
+    let limit = Duration::try_from_secs_f64(seconds).ok();
+    limit.filter(|limit| !limit.is_zero() && *limit <= most).ok_or_else(|| {
+        Failure::Refused(format!(
+            "`timeout_seconds` must be above 0 and at most {}. Only the operator can raise that, with --timeout.",
+            most.as_secs_f64()
+        ))
+    })
+}
+
+impl Reply for Ran {
+    fn text(&self) -> String {
+        // Ours come first, so that no output can pass for them.
+        let mut text = format!("Outcome: {}, exit code {}.", self.outcome, self.exit_code);
+        text += &reply::describe(&self.denials);
+        if self.truncated {
+            text += "\nThe middle of the output is left out.";
+        }
+        for (name, output) in [("stdout", &self.stdout), ("stderr", &self.stderr)] {
+            if !output.is_empty() {
+                text += &format!("\n--- {name} ---\n{output}");
+            }
+        }
+        text
+    }
+
+    fn is_error(&self) -> bool {
+        self.exit_code != 0
+    }
+
+    fn notice(&mut self) -> Option<&mut Option<String>> {
+        Some(&mut self.notice)
+    }
+}

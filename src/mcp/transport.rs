@@ -1,0 +1,231 @@
+//! JSON-RPC as lines on stdin and stdout, with an answer to each line that is no request.
+//!
+//! rmcp's own transport drops some bad lines in silence and answers others without their id, which
+//! leaves a client waiting, and a stray response before `initialize` ends its server.
+
+use std::{
+    io::{self, BufRead, BufReader, Read},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use rmcp::{
+    RoleServer,
+    model::{ClientJsonRpcMessage, ClientRequest, ErrorCode, RequestId, ServerJsonRpcMessage},
+    transport::Transport,
+};
+use rustix::{
+    event::{PollFd, PollFlags, poll},
+    io::Errno,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::{Mutex, mpsc, oneshot};
+
+use super::reply::excerpt;
+
+const MAX_LINE_BYTES: u64 = 16 << 20;
+/// How far into an oversized line its id is looked for. Some clients put that last.
+const MAX_SEARCHED_BYTES: u64 = 4 * MAX_LINE_BYTES;
+/// How long the last answers wait for a client that has stopped reading.
+const FLUSH_TIME: Duration = Duration::from_secs(2);
+
+/// rmcp takes a request for one of these with bad parameters for one of an unknown method.
+const METHODS: [&str; 5] = ["initialize", "ping", "server/discover", "tools/list", "tools/call"];
+
+enum Outgoing {
+    Line(Vec<u8>),
+    /// Dropped once all that came before it is written.
+    Mark(oneshot::Sender<()>),
+}
+
+#[derive(Clone)]
+pub(super) struct Lines {
+    incoming: Arc<Mutex<mpsc::Receiver<ClientJsonRpcMessage>>>,
+    outgoing: mpsc::Sender<Outgoing>,
+}
+
+impl Lines {
+    /// Stdio gets a thread each way, since it may be a file, and its flags are not ours to change.
+    pub(super) fn on_stdio() -> io::Result<Self> {
+        let (messages, incoming) = mpsc::channel(1);
+        let (outgoing, lines) = mpsc::channel(1);
+        let refusals = outgoing.clone();
+        thread::Builder::new().spawn(move || read_messages(&messages, &refusals))?;
+        thread::Builder::new().spawn(move || write_lines(lines))?;
+        Ok(Self { incoming: Arc::new(Mutex::new(incoming)), outgoing })
+    }
+
+    pub(super) async fn flush(&self) {
+        let (mark, reached) = oneshot::channel();
+        let written = async {
+            // Either fails once there is nothing more to wait for.
+            let _ = self.outgoing.send(Outgoing::Mark(mark)).await;
+            let _ = reached.await;
+        };
+        let _ = tokio::time::timeout(FLUSH_TIME, written).await;
+    }
+}
+
+impl Transport<RoleServer> for Lines {
+    type Error = io::Error;
+
+    fn send(
+        &mut self,
+        message: ServerJsonRpcMessage,
+    ) -> impl Future<Output = io::Result<()>> + Send + 'static {
+        let outgoing = self.outgoing.clone();
+        async move {
+            let line = Outgoing::Line(serde_json::to_vec(&message)?);
+            outgoing.send(line).await.map_err(|_| io::ErrorKind::BrokenPipe.into())
+        }
+    }
+
+    async fn receive(&mut self) -> Option<ClientJsonRpcMessage> {
+        let mut incoming = self.incoming.lock().await;
+        tokio::select! {
+            message = incoming.recv() => message,
+            () = self.outgoing.closed() => None,
+        }
+    }
+
+    async fn close(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// The caller may have left stdio non-blocking.
+fn patiently(
+    ready: PollFd,
+    mut call: impl FnMut() -> rustix::io::Result<usize>,
+) -> io::Result<usize> {
+    let mut ready = [ready];
+    loop {
+        match call() {
+            // If the wait fails, so does the next call.
+            Err(Errno::AGAIN | Errno::INTR) => drop(poll(&mut ready, None)),
+            done => return Ok(done?),
+        }
+    }
+}
+
+struct Stdin;
+
+impl Read for Stdin {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let stdin = rustix::stdio::stdin();
+        patiently(PollFd::new(&stdin, PollFlags::IN), || rustix::io::read(stdin, &mut *buffer))
+    }
+}
+
+fn write_lines(mut lines: mpsc::Receiver<Outgoing>) -> io::Result<()> {
+    let stdout = rustix::stdio::stdout();
+    while let Some(outgoing) = lines.blocking_recv() {
+        match outgoing {
+            Outgoing::Mark(mark) => drop(mark),
+            Outgoing::Line(mut line) => {
+                line.push(b'\n');
+                let mut rest = &line[..];
+                while !rest.is_empty() {
+                    let ready = PollFd::new(&stdout, PollFlags::OUT);
+                    rest = &rest[patiently(ready, || rustix::io::write(stdout, rest))?..];
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn read_messages(messages: &mpsc::Sender<ClientJsonRpcMessage>, refusals: &mpsc::Sender<Outgoing>) {
+    let mut input = BufReader::with_capacity(64 << 10, Stdin);
+    // An input that cannot be read has ended.
+    while let Ok(Some(line)) = next_line(&mut input) {
+        let is_heard = match line {
+            Line::Message(message) => messages.blocking_send(*message).is_ok(),
+            Line::Refused(answer) => {
+                refusals.blocking_send(Outgoing::Line(answer.to_string().into())).is_ok()
+            }
+            Line::Ignored => true,
+        };
+        if !is_heard {
+            return;
+        }
+    }
+}
+
+enum Line {
+    Message(Box<ClientJsonRpcMessage>),
+    /// With the error to send back.
+    Refused(Value),
+    /// Blank, or something that JSON-RPC forbids answering.
+    Ignored,
+}
+
+fn refuse(id: Option<RequestId>, code: ErrorCode, message: &str) -> Line {
+    Line::Refused(json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}}))
+}
+
+fn next_line(input: &mut impl BufRead) -> io::Result<Option<Line>> {
+    #[derive(Deserialize)]
+    struct Identified {
+        id: RequestId,
+    }
+
+    let mut line = Vec::new();
+    let mut read_on = |line: &mut Vec<u8>, most| {
+        let count = input.by_ref().take(most).read_until(b'\n', line)?;
+        io::Result::Ok(line.ends_with(b"\n") || (count as u64) < most)
+    };
+    if read_on(&mut line, MAX_LINE_BYTES + 1)? {
+        return Ok((!line.is_empty()).then(|| parse(&line)));
+    }
+    if !read_on(&mut line, MAX_SEARCHED_BYTES - MAX_LINE_BYTES)? {
+        input.skip_until(b'\n')?;
+    }
+    let id = serde_json::from_slice(&line).ok().map(|request: Identified| request.id);
+    let message = format!("the message exceeds {} MiB; send less at once", MAX_LINE_BYTES >> 20);
+    Ok(Some(refuse(id, ErrorCode::INVALID_REQUEST, &message)))
+}
+
+fn parse(line: &[u8]) -> Line {
+    let line = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
+    if line.is_empty() {
+        return Line::Ignored;
+    }
+    let message: Value = match serde_json::from_slice(line) {
+        Ok(message) => message,
+        Err(error) => {
+            let message = format!("the line is not JSON in UTF-8: {error}");
+            return refuse(None, ErrorCode::PARSE_ERROR, &message);
+        }
+    };
+    let has = |key| message.get(key).is_some();
+    // This server asks nothing, and answering an answer could go on for ever.
+    if !has("method") && (has("result") || has("error")) {
+        return Line::Ignored;
+    }
+    let id = RequestId::deserialize(&message["id"]).ok();
+    let is_well_formed = message["jsonrpc"] == "2.0" && has("id") == id.is_some();
+    let Some(method) = message["method"].as_str().filter(|_| is_well_formed) else {
+        let message = "a request is one object, with `jsonrpc` \"2.0\", a string as `method`, and a string or an integer as `id`";
+        return refuse(id, ErrorCode::INVALID_REQUEST, message);
+    };
+    let parsed = ClientJsonRpcMessage::deserialize(&message).ok().filter(|parsed| match parsed {
+        ClientJsonRpcMessage::Request(it) => !matches!(it.request, ClientRequest::CustomRequest(_)),
+        ClientJsonRpcMessage::Notification(_) => id.is_none(),
+        _ => false,
+    });
+    match parsed {
+        Some(parsed) => Line::Message(Box::new(parsed)),
+        None if id.is_none() => Line::Ignored,
+        None if METHODS.contains(&method) => {
+            let message = format!("`params` does not have the shape that `{method}` takes");
+            refuse(id, ErrorCode::INVALID_PARAMS, &message)
+        }
+        None => {
+            let message = format!("there is no method `{}`", excerpt(method));
+            refuse(id, ErrorCode::METHOD_NOT_FOUND, &message)
+        }
+    }
+}
