@@ -8,6 +8,7 @@ mod engines;
 mod guest;
 mod kubernetes;
 mod process;
+mod python;
 mod setup;
 mod test;
 mod tidy;
@@ -33,6 +34,8 @@ enum Task {
     },
     /// Build the static release binaries into target/dist
     Build,
+    /// Build, then pack the Python package and the binary into a wheel in target/dist
+    Wheel(python::Options),
     /// Build, then run agentbox with the given arguments
     #[command(disable_help_flag = true)]
     Run {
@@ -45,6 +48,8 @@ enum Task {
     Guest(guest::Options),
     /// Check the layering, unsafe code, file headers and lengths, and Markdown links
     Tidy,
+    /// Check the Python code with ruff and mypy
+    LintPython,
     /// Measure agentbox beside its peers
     Bench(bench::Options),
     #[command(hide = true)]
@@ -69,6 +74,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         }
         Task::Setup { sets } => setup::ensure(&sets)?,
         Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace()?)?.display()),
+        Task::Wheel(options) => options.run(&workspace()?)?,
         Task::Run { args } => {
             let agentbox = binaries::build(&workspace()?)?;
             let error = Command::new(&agentbox).args(args).exec();
@@ -77,6 +83,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Test(options) => test::run(&workspace()?, &options)?,
         Task::Guest(options) => return guest::shell(&workspace()?, &options).map(ExitCode::from),
         Task::Tidy => tidy::run(&workspace()?.root)?,
+        Task::LintPython => python::lint(&workspace()?)?,
         Task::Bench(options) => bench::run(&workspace()?, &options)?,
         Task::BenchClient(client) => client.run()?,
         Task::BenchOci(contest) => contest.run()?,

@@ -17,6 +17,8 @@ pub enum Set {
     Build,
     /// The programs that the tests run inside sandboxes
     Test,
+    /// Packing and checking the Python package
+    Python,
     /// Assembling and booting the QEMU guests
     Guest,
     /// The benchmark's peers
@@ -70,6 +72,9 @@ const TEST: &[Need] = &[
     ("ca-certificates", File("/etc/ssl/certs/ca-certificates.crt")),
 ];
 
+const PYTHON: &[Need] =
+    &[("python3", Program("python3")), ("python3-venv", PythonModule("ensurepip"))];
+
 /// QEMU and the kernels are absent: `guest` unpacks them into its cache.
 const GUEST: &[Need] = &[
     ("e2fsprogs", Program("mke2fs")),
@@ -102,6 +107,7 @@ impl Set {
         match self {
             Self::Build => BUILD,
             Self::Test => TEST,
+            Self::Python => PYTHON,
             Self::Guest => GUEST,
             Self::Bench => BENCH,
         }

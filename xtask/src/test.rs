@@ -11,7 +11,7 @@ use crate::guest::{self, Guest, Job, Unavailable};
 use crate::process::is_root;
 use crate::setup::{self, Set};
 use crate::workspace::{Workspace, executables};
-use crate::{apt, binaries, engines, kubernetes};
+use crate::{apt, binaries, engines, kubernetes, python};
 
 const GUEST_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
@@ -43,6 +43,9 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let mut stages = Vec::new();
     if !options.guest {
         stages.push(Stage::run("host".into(), || on_host(workspace, &agentbox, filter)));
+        stages.push(Stage::run("python".into(), || {
+            python::test(workspace, &python::wheel(workspace, &agentbox)?, filter)
+        }));
     }
     if !options.host {
         // Before they part, since two would each try to install it.

@@ -1,0 +1,101 @@
+"""A stored change set."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+from ._binary import find_binary
+from ._errors import ConflictError, SandboxError
+from ._launch import starting
+from ._options import StrPath
+from ._report import Changes, known_fields
+
+_CONFLICT_STATUS = 1
+
+
+@dataclass(frozen=True)
+class Applied:
+    """What `ChangeSet.apply` did."""
+
+    applied: list[str]
+    withheld: list[str]
+    """What the host would execute, such as git hooks. These are applied only when named."""
+    skipped: list[str]
+    """FIFOs, sockets and devices."""
+    remaining: int
+    """How many changes are still in the set. With none, the set has been removed."""
+
+
+class ChangeSet:
+    """What commands wrote under `workspace="cow"`. It outlives its sandbox and this program.
+
+        changes = agentbox.ChangeSet("fix-parser")
+        if b"TODO" not in changes.diff():
+            changes.apply()
+
+    Paths are relative to the workspace. Each method blocks, and raises `SandboxError` on failure.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # agentbox keeps no set that is empty, and would call its name unknown.
+        self._is_empty = False
+
+    def __repr__(self) -> str:
+        return f"ChangeSet({self.name!r})"
+
+    def summary(self) -> Changes:
+        """The paths added, modified and deleted so far."""
+        if self._is_empty:
+            return Changes(self.name, [], [], [], count=0, truncated=False)
+        for listed in json.loads(_changes("list", "--json")):
+            if listed["name"] == self.name:
+                if listed["error"]:
+                    raise SandboxError(listed["error"])
+                return Changes(**known_fields(Changes, listed["changes"]))
+        raise SandboxError(f"there is no change set named {self.name}")
+
+    def diff(self, *paths: StrPath) -> bytes:
+        """A patch that `git apply` takes, of `paths` or else of everything."""
+        return b"" if self._is_empty else _changes("diff", "--", self.name, *paths)
+
+    def apply(self, *paths: StrPath, force: bool = False) -> Applied:
+        """Writes `paths`, or else everything, to the real workspace, once the sandbox has ended.
+
+        Raises `ConflictError`, with nothing written, if one of them has since changed there.
+        `force` overwrites such a file instead.
+        """
+        if self._is_empty and not paths:
+            return Applied([], [], [], remaining=0)
+        flags = ["--json", "--force"] if force else ["--json"]
+        answer: dict[str, Any] = json.loads(_changes("apply", *flags, "--", self.name, *paths))
+        if conflicts := answer["conflicts"]:
+            error = ConflictError(f"nothing was applied, since these have changed: {conflicts}")
+            error.paths = conflicts
+            raise error
+        self._is_empty = answer["remaining"] == 0
+        return Applied(**known_fields(Applied, answer))
+
+    def discard(self) -> None:
+        """Drops the changes, once the sandbox has ended."""
+        if not self._is_empty:
+            _changes("discard", "--", self.name)
+            self._is_empty = True
+
+
+def note_end(changes: ChangeSet, summary: Changes | None) -> None:
+    """Tells `changes` what its sandbox's last report says of it."""
+    changes._is_empty = summary is None or summary.count == 0
+
+
+def _changes(*words: StrPath) -> bytes:
+    argv = [find_binary(), "changes", *words]
+    with starting():
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True)
+    if done.returncode in (0, _CONFLICT_STATUS):
+        return done.stdout
+    message = done.stderr.decode(errors="replace").removeprefix("agentbox: ").strip()
+    raise SandboxError(message or f"agentbox ended with status {done.returncode}")

@@ -1,0 +1,147 @@
+"""Keyword options, and the command-line flags that they stand for."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from datetime import timedelta
+from typing import IO, Any, Literal, TypedDict, Union
+
+StrPath = Union[str, "os.PathLike[str]"]
+Word = Union[str, bytes, "os.PathLike[str]", "os.PathLike[bytes]"]
+Args = Union[Word, Sequence[Word]]
+Paths = Union[StrPath, Sequence[StrPath]]
+Duration = Union[float, str, timedelta]
+"""Seconds, or text such as `"10m"`."""
+Stream = Union[int, IO[Any], None]
+
+
+class _Shared(TypedDict, total=False):
+    cwd: StrPath | None
+    env: Mapping[str, str | None] | None
+    timeout: Duration | None
+
+
+class Options(_Shared, total=False):
+    """What shapes a sandbox. Each is the command line's option of that name.
+
+    `cwd` is the workspace. `env` adds to the few variables that a sandbox starts with, and a
+    value of `None` passes on this program's. An option that repeats takes one value or several.
+    """
+
+    policy: StrPath | None
+    tier: str | None
+    strict: bool
+    explain: bool
+    image: str | None
+    tools: Sequence[str]
+    workspace: Literal["ro", "rw", "cow", "none"] | None
+    ro: Paths
+    rw: Paths
+    hide: Paths
+    volume: Sequence[str]
+    tmpfs: Sequence[str]
+    network: Literal["none", "dns", "allowlist", "proxy"] | None
+    allow: Sequence[str]
+    deny: Sequence[str]
+    secret: Sequence[str]
+    host_port: int | Sequence[int]
+    publish: Sequence[str]
+    audit_log: StrPath | None
+    memory: int | str | None
+    cpus: float | None
+    pids_limit: int | None
+    stop_timeout: Duration | None
+    workdir: StrPath | None
+    user: str | None
+    flags: Sequence[str]
+    """Any other options, as words of the command line."""
+
+
+class CallOptions(_Shared, total=False):
+    """What one command takes, as in `subprocess.run`."""
+
+    shell: bool
+    input: str | bytes | None
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
+    capture_output: bool
+    errors: str | None
+    check: bool
+
+
+class RunOptions(Options, CallOptions, total=False):
+    """What `run` takes: a sandbox and its one command."""
+
+    name: str | None
+    """Names the change set of `workspace="cow"`."""
+
+
+_SWITCHES = {"strict", "explain"}
+_DURATIONS = {"timeout", "stop_timeout", "lifetime"}
+_REPEATED = {"tools", "ro", "rw", "hide", "volume", "tmpfs"}
+_REPEATED |= {"allow", "deny", "secret", "host_port", "publish"}
+_NOT_FLAGS = CallOptions.__annotations__.keys() - {"timeout"}
+
+
+def refuse_unknown(options: Mapping[str, object], known: type, function: str) -> None:
+    for name in options:
+        if name not in known.__annotations__:
+            raise TypeError(f"{function}() got an unexpected keyword argument {name!r}")
+
+
+def to_flags(options: Mapping[str, Any]) -> list[str]:
+    """Each value is joined to its flag, so that none can be taken for another flag."""
+    words: list[str] = []
+    for name, value in options.items():
+        flag = "--" + name.replace("_", "-")
+        if value is None or name in _NOT_FLAGS:
+            continue
+        if name == "flags":
+            words += each(value)
+        elif name in _SWITCHES:
+            words += [flag] if value else []
+        elif name in _DURATIONS:
+            words.append(f"{flag}={_duration(name, value)}")
+        elif name == "policy" and isinstance(value, os.PathLike):
+            # Without a slash or an extension it would be the name of a built-in policy.
+            words.append(f"{flag}={os.path.join('.', value)}")
+        else:
+            values = each(value) if name in _REPEATED else [value]
+            words += [f"{flag}={_text(name, item)}" for item in values]
+    return words
+
+
+def each(value: Any) -> list[Any]:
+    """The items of a collection, or else the value alone: a string is not its characters."""
+    is_several = isinstance(value, Iterable) and not isinstance(value, (str, bytes, os.PathLike))
+    return list(value) if is_several else [value]
+
+
+def _text(name: str, value: object) -> str:
+    if isinstance(value, (str, bytes, os.PathLike)):
+        return os.fsdecode(value)
+    if isinstance(value, (int, float)) and not isinstance(value, bool):
+        return str(value)
+    raise TypeError(f"{name} takes text, a path or a number, and not {type(value).__name__}")
+
+
+def _duration(name: str, value: object) -> str:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if isinstance(seconds, float) and math.isfinite(seconds):
+        return f"{math.ceil(seconds * 1000)}ms"
+    return _text(name, seconds)
+
+
+def to_environment(env: Mapping[str, str | None]) -> bytes:
+    """The variables as `--env-fd` reads them."""
+    entries = []
+    for name, value in env.items():
+        key = os.fsencode(name)
+        entry = key if value is None else key + b"=" + os.fsencode(value)
+        if not key or b"=" in key or b"\0" in entry:
+            raise ValueError(f"the variable {name!r} has an illegal name, or contains a NUL")
+        entries.append(entry + b"\0")
+    return b"".join(entries)

@@ -1,0 +1,93 @@
+"""The result of a run, as agentbox reports it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Denial:
+    """Something that the sandbox was seen to refuse."""
+
+    kind: str
+    """`network`, `syscall`, `file` or `limit`."""
+    target: str
+    count: int
+    rule: str
+    fix: str | None
+    """The narrowest command-line options that lift the refusal, quoted for a shell."""
+
+
+@dataclass(frozen=True)
+class Enforced:
+    """The mechanism that really held each layer of the sandbox."""
+
+    memory: str
+    cpu: str
+    pids: str
+    seccomp: str
+    landlock_abi: int
+    network: str
+    gateway: str | None
+    user: str
+    host_sockets: str
+
+
+@dataclass(frozen=True)
+class Changes:
+    """The paths that differ between a change set and its workspace."""
+
+    name: str
+    added: list[str]
+    modified: list[str]
+    deleted: list[str]
+    count: int
+    """How many paths have changed, listed or not."""
+    truncated: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """What happened in a sandbox, and what really confined it."""
+
+    outcome: str
+    """`exited`, `signaled`, `timed_out`, `out_of_memory` and so on. No command can fake it."""
+    exit_code: int
+    signal: int | None
+    stdout_bytes: int
+    stderr_bytes: int
+    wall_ms: float
+    cpu_ms: float
+    peak_memory_bytes: int
+    tier: str
+    enforced: Enforced | None
+    denials: list[Denial]
+    changes: Changes | None
+    audit_log: str | None
+    warnings: list[str]
+    error: str | None
+    raw: Mapping[str, Any] = dataclasses.field(repr=False, compare=False)
+    """The JSON object itself, with any fields that a newer binary adds."""
+
+
+def known_fields(kind: Any, data: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of `data` that the dataclass `kind` has fields for."""
+    return {field.name: data.get(field.name) for field in dataclasses.fields(kind)}
+
+
+def report_from(data: Mapping[str, Any]) -> Report:
+    """Raises `ValueError` for a format that this package does not know."""
+    if data.get("version") != FORMAT_VERSION:
+        raise ValueError(f"it has format {data.get('version')}, and not {FORMAT_VERSION}")
+    fields = known_fields(Report, data)
+    fields["raw"] = data
+    fields["denials"] = [Denial(**known_fields(Denial, denial)) for denial in data["denials"]]
+    for name, kind in (("enforced", Enforced), ("changes", Changes)):
+        if fields[name] is not None:
+            fields[name] = kind(**known_fields(kind, fields[name]))
+    return Report(**fields)

@@ -1,0 +1,53 @@
+"""The wheel, as installed."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import os
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import agentbox
+from support import World
+
+
+class Wheel(World):
+    def test_it_runs_a_command_with_its_own_binary(self) -> None:
+        prefix = Path(sys.prefix).resolve()
+        self.assertIn(prefix, Path(agentbox.__file__).resolve().parents)
+        self.assertEqual(agentbox.find_binary(), str(prefix / "bin/agentbox"))
+        self.assertEqual(agentbox.run(["hostname"], capture_output=True).stdout, b"agentbox\n")
+
+    def test_the_binary_is_of_the_same_release(self) -> None:
+        printed = subprocess.check_output([agentbox.find_binary(), "--version"], text=True)
+        self.assertEqual(printed.split(), ["agentbox", metadata.version("agentbox")])
+
+    def test_the_record_is_true_and_lists_types_and_licences(self) -> None:
+        self.assertIsNone(metadata.requires("agentbox"))
+        hashes = {file: file.hash for file in metadata.files("agentbox") or () if file.hash}
+        for file, recorded in hashes.items():
+            digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
+            self.assertEqual(digest.decode().rstrip("="), recorded.value, file)
+        expected = {"agentbox", "py.typed", "LICENSE", "LGPL-2.1", "NOTICE"}
+        self.assertLessEqual(expected, {file.name for file in hashes})
+
+    def test_only_a_static_binary_is_tagged_for_every_distribution(self) -> None:
+        is_static = b"/ld-" not in Path(agentbox.find_binary()).read_bytes()[:4096]
+        wheel = metadata.distribution("agentbox").read_text("WHEEL") or ""
+        self.assertEqual(f"-manylinux_2_17_{os.uname().machine}" in wheel, is_static, wheel)
+
+    def test_a_bad_override_is_named(self) -> None:
+        for path in ("/no/such/program", "agentbox"):
+            os.environ["AGENTBOX_BIN"] = path
+            with self.assertRaisesRegex(agentbox.SetupError, "AGENTBOX_BIN"):
+                agentbox.run("true")
+
+    def test_a_binary_that_gives_no_result_is_no_success(self) -> None:
+        os.environ["AGENTBOX_BIN"] = "/bin/true"
+        with self.assertRaisesRegex(agentbox.SandboxError, "no result"):
+            agentbox.run("true")
+        with self.assertRaisesRegex(agentbox.SandboxError, "no result"):
+            agentbox.Sandbox().start()
