@@ -50,6 +50,7 @@ struct State {
     generation: u64,
     /// A call can learn this before the sandbox has finished ending.
     is_out_of_memory: bool,
+    is_expired: bool,
     /// What no client has been told yet.
     notice: Option<&'static str>,
 }
@@ -81,8 +82,13 @@ impl Session {
         let sandbox = Sandbox::start(&name.to_string(), &Policy(layers.clone()))?;
         sandbox.warnings().iter().cloned().for_each(operator.tell);
         let deadline = Instant::now() + lifetime.duration();
-        let state =
-            State { sandbox: Some(sandbox), generation: 0, is_out_of_memory: false, notice: None };
+        let state = State {
+            sandbox: Some(sandbox),
+            generation: 0,
+            is_out_of_memory: false,
+            is_expired: false,
+            notice: None,
+        };
         Ok(Self {
             operator,
             timeout,
@@ -105,7 +111,7 @@ impl Session {
         blocking(move || {
             let mut state = session.state();
             session.revive(&mut state)?;
-            let sandbox = state.sandbox.as_ref().ok_or_else(|| session.ended())?;
+            let sandbox = state.sandbox.as_ref().ok_or_else(|| session.ended(&state))?;
             let mut command = sandbox.command("/bin/sh");
             command.args(["-c", script, "sh"]);
             Ok(Call { command, generation: state.generation })
@@ -146,6 +152,7 @@ impl Session {
             let report = ended.stop()?;
             (self.operator.explain)(&report);
             state.is_out_of_memory |= report.outcome == Outcome::OutOfMemory;
+            state.is_expired = report.outcome == Outcome::TimedOut;
         }
         let left = self.time_left().as_millis();
         if state.is_out_of_memory && left > 0 {
@@ -156,6 +163,7 @@ impl Session {
                 sandbox: Some(Sandbox::start(&self.name.to_string(), &Policy(layers))?),
                 generation: state.generation + 1,
                 is_out_of_memory: false,
+                is_expired: false,
                 notice: Some(RESTARTED),
             };
         }
@@ -166,9 +174,8 @@ impl Session {
         self.deadline.saturating_duration_since(Instant::now())
     }
 
-    fn ended(&self) -> Failure {
-        // The sandbox's own clock started a little before ours.
-        let why = if self.time_left() < Duration::from_secs(1) {
+    fn ended(&self, state: &State) -> Failure {
+        let why = if state.is_expired || self.time_left().is_zero() {
             "reached the end of its --lifetime"
         } else {
             "was stopped"
