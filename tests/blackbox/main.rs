@@ -27,6 +27,8 @@ mod learning;
 mod library;
 mod lifetime;
 mod limits;
+#[cfg(feature = "mcp")]
+mod mcp;
 mod mounts;
 mod named;
 mod network;
@@ -73,6 +75,8 @@ fn main() -> ExitCode {
         library::tests(),
         lifetime::tests(),
         limits::tests(),
+        #[cfg(feature = "mcp")]
+        mcp::tests(),
         mounts::tests(),
         named::tests(),
         network::tests(),
