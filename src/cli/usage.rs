@@ -34,11 +34,18 @@ pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
     // A caller who asked for a result reads one, whatever went wrong, and not the last run's. What
     // follows `--` is the command's; without one, a `--report` could be too, so its file is spared.
     let options = args.split(|arg| arg == "--").next().unwrap_or_default();
-    let json = options.iter().any(|arg| arg == "--json");
-    let is_delimited = options.len() < args.len() || options.iter().any(|arg| arg == "-c");
+    let is_shell_text = |at: usize| at > 0 && options[at - 1] == "-c";
+    let options: Vec<_> = options
+        .iter()
+        .enumerate()
+        .filter(|(at, _)| !is_shell_text(*at))
+        .map(|(_, arg)| arg)
+        .collect();
+    let json = options.iter().any(|arg| *arg == "--json");
+    let is_delimited = args.iter().any(|arg| arg == "--") || options.iter().any(|arg| *arg == "-c");
     let mut following = options.iter().skip(1);
     let report = options.iter().filter_map(|arg| match following.next() {
-        next if arg == "--report" => next.map(Path::new),
+        next if *arg == "--report" => next.map(Path::new),
         _ => arg.to_str()?.strip_prefix("--report=").map(Path::new),
     });
     let host = Host::observe();

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         test!(long_output_keeps_its_head_and_tail),
         test!(invalid_utf8_is_replaced),
         test!(report_file_leaves_the_streams_alone),
+        test!(shell_text_never_names_the_report_file),
         test!(dry_run_prints_the_plan_and_runs_nothing),
     ]
 }
@@ -159,6 +160,14 @@ fn report_file_leaves_the_streams_alone(world: &World) {
 
     world.exec(&["--report", "report.json", "--ro", "/absent"]).gets_refused(&["/absent"]);
     Report::parse(&world.read("report.json")).ended("setup_failed", 125);
+}
+
+fn shell_text_never_names_the_report_file(world: &World) {
+    world.write("kept", "mine");
+    world.exec(&["--timeout", "0", "-c", "--report=kept"]).run().refused(&["--timeout"]);
+    assert_eq!(world.read("kept"), "mine");
+    world.exec(&["--timeout", "0", "--report=kept", "-c", "true"]).run().exited(125);
+    assert!(world.read("kept").contains("setup_failed"));
 }
 
 fn dry_run_prints_the_plan_and_runs_nothing(world: &World) {
