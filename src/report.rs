@@ -115,6 +115,12 @@ pub struct Enforced {
     /// What keeps the host's Unix sockets out of reach: `landlock`, or only `mounts`, in which
     /// case a socket beneath a granted directory can be reached.
     pub host_sockets: String,
+    /// On a tier with a kernel of its own, what runs that kernel, and how.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub runtime: Option<String>,
+    /// What the command shares with the host on this tier, and would not in a container.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub not_isolated: Vec<String>,
 }
 
 /// A kind of refusal.

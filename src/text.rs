@@ -303,10 +303,13 @@ pub(crate) mod os {
         #[derive(Deserialize)]
         struct Owned(#[serde(with = "super")] OsString);
 
-        pub(crate) fn deserialize<'de, D: Deserializer<'de>>(
+        pub(crate) fn deserialize<'de, D: Deserializer<'de>, T: From<OsString>>(
             deserializer: D,
-        ) -> Result<Vec<OsString>, D::Error> {
-            Ok(Vec::<Owned>::deserialize(deserializer)?.into_iter().map(|owned| owned.0).collect())
+        ) -> Result<Vec<T>, D::Error> {
+            Ok(Vec::<Owned>::deserialize(deserializer)?
+                .into_iter()
+                .map(|owned| owned.0.into())
+                .collect())
         }
     }
 }

@@ -5,7 +5,7 @@
 use std::{ffi::CStr, io, os::fd::AsFd, path::Path};
 
 use rustix::{
-    fs::{FileType, XattrFlags, fgetxattr, fsetxattr},
+    fs::{FileType, XattrFlags, fgetxattr, fremovexattr, fsetxattr},
     io::Errno,
 };
 
@@ -33,6 +33,22 @@ pub(super) fn is_copy(dir: &Dir, name: &Path, node: &Node) -> io::Result<bool> {
         _ => return Ok(false),
     };
     unless_gone(opened)?.map_or(Ok(false), |file| Ok(attribute(file, ORIGIN)?.is_some()))
+}
+
+/// Marks a file or directory as [`is_opaque`] and [`is_copy`] would find it.
+pub(super) fn mark(file: impl AsFd, is_opaque: bool, is_copy: bool) -> io::Result<()> {
+    // To overlayfs, an empty origin is a copy of it knows not what.
+    for (name, value, is_set) in [(OPAQUE, &b"y"[..], is_opaque), (ORIGIN, b"", is_copy)] {
+        let change = || match is_set {
+            true => fsetxattr(&file, name, value, XattrFlags::empty()),
+            false => fremovexattr(&file, name),
+        };
+        match as_owner(change) {
+            Ok(()) | Err(Errno::NODATA) => {}
+            Err(errno) => return Err(errno.into()),
+        }
+    }
+    Ok(())
 }
 
 /// Fails on a file system that cannot hold these marks. Overlayfs itself would mount there, and

@@ -13,10 +13,13 @@ mod recorder;
 mod scan;
 mod selection;
 mod store;
+pub(crate) mod transfer;
 mod tree;
+mod write_back;
 
 pub(crate) use self::{
     apply::{Applied, Conflicts},
     recorder::Recorder,
     store::{Listed, Store},
+    write_back::write_back,
 };

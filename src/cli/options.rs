@@ -43,7 +43,7 @@ pub(super) struct Options {
     /// dev, another of `agentbox policy list`, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<OsString>,
-    /// The kind of boundary: container
+    /// The kind of boundary: process, container, gvisor or firecracker [default: container]
     #[arg(long)]
     tier: Option<Tier>,
     /// Refuse to run unless every layer has its first-choice mechanism

@@ -158,3 +158,10 @@ pub(crate) fn lend_socket(requests: &Channel) -> bool {
     let socket = stream_socket(is_ipv6).ok();
     requests.send_with(&(), socket.as_ref().map(AsFd::as_fd).as_slice()).is_ok()
 }
+
+/// A socket keeps the network namespace in which it was made, whoever connects it.
+pub(crate) fn borrow_socket(lender: &Channel, is_ipv6: bool) -> io::Result<OwnedFd> {
+    lender.send(&is_ipv6)?;
+    let socket = lender.receive_with::<()>()?.and_then(|((), mut fds)| fds.pop());
+    socket.ok_or_else(|| io::ErrorKind::NotConnected.into())
+}

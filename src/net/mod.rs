@@ -5,6 +5,7 @@
 //! chose, so it is a process of its own, with a filter of its own.
 
 mod address;
+mod arrivals;
 mod connection;
 mod context;
 mod dial;
@@ -34,11 +35,15 @@ pub(crate) mod stub;
 mod tls;
 mod upload;
 
-use std::net::Ipv4Addr;
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    os::fd::BorrowedFd,
+};
 
+use rustix::net::{getsockname, sockopt};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::handle::Gateway;
+pub(crate) use self::{handle::Gateway, ports::LOOPBACKS};
 
 /// The sandbox's own address, and the first of a /16 of stand-ins. No real host is in 240.0.0.0/4.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(240, 240, 0, 1);
@@ -57,6 +62,34 @@ pub(crate) enum Door {
     HostPort(u16),
     /// A channel on which the gateway asks for new sockets inside.
     Sockets,
+    /// A channel on which a tier with no sockets to give brings each connection with its
+    /// [`Arrival`], and takes each one for a published port with that port.
+    Carried,
+}
+
+/// Where a connection was meant to go. When it is carried, this is the guest's word.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) enum Arrival {
+    Address(SocketAddr),
+    Proxy,
+    Dns,
+    HostPort(u16),
+}
+
+impl Arrival {
+    /// That of a client whom a listening door has accepted.
+    pub(crate) fn at(door: Door, client: BorrowedFd) -> Option<Self> {
+        Some(match door {
+            Door::Redirected => Self::Address(match getsockname(client).ok()?.try_into().ok()? {
+                SocketAddr::V4(_) => sockopt::ip_original_dst(client).ok()?.into(),
+                SocketAddr::V6(_) => sockopt::ipv6_original_dst(client).ok()?.into(),
+            }),
+            Door::Proxy => Self::Proxy,
+            Door::DnsStreams => Self::Dns,
+            Door::HostPort(port) => Self::HostPort(port),
+            Door::DnsDatagrams | Door::Sockets | Door::Carried => return None,
+        })
+    }
 }
 
 impl Door {

@@ -3,6 +3,10 @@
 use std::{
     io,
     net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
 };
 
 use tokio::net::{TcpSocket, TcpStream};
@@ -11,6 +15,7 @@ use super::{
     context::Context,
     dial::{self, Failure},
     flush::Outbound,
+    inside::borrow_socket,
     journal::{Kind, Record},
     judge::Destination,
     relay::{Meter, reset},
@@ -18,7 +23,7 @@ use super::{
 use crate::{plan::peer::Peer, sys::channel::Channel};
 
 /// A server that binds `localhost` may have got either.
-pub(super) const LOOPBACKS: [IpAddr; 2] =
+pub(crate) const LOOPBACKS: [IpAddr; 2] =
     [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 fn record(context: &Context, port: u16, rule: &str) -> Record {
@@ -60,29 +65,52 @@ pub(super) async fn to_host(context: &'static Context, client: TcpStream, port: 
     }
 }
 
+/// How the gateway gets a connection to a port inside.
+pub(super) enum Inlet {
+    Sockets(Channel),
+    Carried(Channel),
+}
+
+impl Inlet {
+    async fn connect(&self, port: u16) -> io::Result<TcpStream> {
+        let sockets = match self {
+            Self::Sockets(sockets) => sockets,
+            Self::Carried(tier) => {
+                let (ours, carried) = UnixStream::pair()?;
+                tier.send_with(&port, &[carried.as_fd()])?;
+                return as_stream(ours.into());
+            }
+        };
+        for address in LOOPBACKS {
+            let Ok(socket) = borrow_socket(sockets, address.is_ipv6()) else { continue };
+            let socket = TcpSocket::from_std_stream(socket.into());
+            if let Ok(server) = socket.connect((address, port).into()).await {
+                return Ok(server);
+            }
+        }
+        Err(io::ErrorKind::ConnectionRefused.into())
+    }
+}
+
+/// The gateway only reads, writes and shuts down the inner end, so any stream socket will do.
+pub(super) fn as_stream(socket: OwnedFd) -> io::Result<TcpStream> {
+    rustix::io::ioctl_fionbio(&socket, true)?;
+    TcpStream::from_std(socket.into())
+}
+
 pub(super) async fn to_sandbox(
     context: &'static Context,
-    sockets: &Channel,
+    inlet: &Inlet,
     client: TcpStream,
     port: u16,
 ) {
     let record = record(context, port, "network.publish");
     context.journal.log(&Record { kind: Kind::Publish, ..record.clone() });
-    for address in LOOPBACKS {
-        let connected = async {
-            socket_inside(sockets, address.is_ipv6())?.connect((address, port).into()).await
-        };
-        if let Ok(server) = connected.await {
+    match inlet.connect(port).await {
+        Ok(server) => {
             let _ = server.set_nodelay(true);
-            return join(context, record, server, client).await;
+            join(context, record, server, client).await
         }
+        Err(_) => reset(client),
     }
-    reset(client);
-}
-
-/// A socket keeps the network namespace in which it was made, whoever connects it.
-fn socket_inside(sockets: &Channel, is_ipv6: bool) -> io::Result<TcpSocket> {
-    sockets.send(&is_ipv6)?;
-    let socket = sockets.receive_with::<()>()?.and_then(|((), mut fds)| fds.pop());
-    Ok(TcpSocket::from_std_stream(socket.ok_or(io::ErrorKind::NotConnected)?.into()))
 }

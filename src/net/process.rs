@@ -2,42 +2,26 @@
 
 use std::{
     io,
-    net::SocketAddr,
     os::fd::{AsFd, OwnedFd},
-    rc::Rc,
-    time::Duration,
 };
 
 use nix::sys::signal::SigSet;
-use rustix::{
-    net::sockopt,
-    process::{DumpableBehavior, Resource, Rlimit, Signal},
-};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, Signal};
 use serde::{Deserialize, Serialize};
-use tokio::{
-    net::{TcpListener, TcpStream, UdpSocket},
-    runtime,
-    sync::watch,
-    task::{LocalSet, spawn_local},
-    time::sleep,
-};
+use tokio::{runtime, sync::watch, task::LocalSet};
 
 use super::{
     Door,
     address::Routes,
-    connection::{self, Client},
-    context::{Context, Slot, Slots},
+    arrivals,
+    context::{Context, Slots},
     dial::CompanyProxy,
-    explicit,
     flush::{self, Backlog},
-    journal::{Findings, Journal, Record},
-    judge::{Destination, Judge},
-    ports,
-    refusal::Refusal,
-    relay::reset,
+    journal::{Findings, Journal},
+    judge::Judge,
     resolver::Resolver,
     secrets::Secrets,
-    stub::{self, Stub},
+    stub::Stub,
     tls::Tls,
 };
 use crate::{
@@ -166,7 +150,7 @@ async fn obey(
         match channel.receive_with()? {
             Some((ToGateway::Doors(doors), sockets)) => {
                 for (door, socket) in doors.into_iter().zip(sockets) {
-                    open(context, door, socket, &mut published)?;
+                    arrivals::open(context, door, socket, &mut published)?;
                 }
             }
             Some((ToGateway::Report, _)) => {
@@ -186,92 +170,4 @@ async fn obey(
 async fn judge_waiting() {
     tokio::task::yield_now().await;
     tokio::task::yield_now().await;
-}
-
-fn open(
-    context: &'static Context,
-    door: Door,
-    socket: OwnedFd,
-    published: &mut Vec<Published>,
-) -> io::Result<()> {
-    match door {
-        Door::Sockets => {
-            let sockets = Rc::new(Channel::from(socket));
-            published.drain(..).try_for_each(|(listener, port)| {
-                let sockets = Rc::clone(&sockets);
-                accept(context, listener, move |slot, client| {
-                    let sockets = Rc::clone(&sockets);
-                    holding(slot, async move {
-                        ports::to_sandbox(context, &sockets, client, port).await
-                    })
-                })
-            })
-        }
-        Door::DnsDatagrams => {
-            rustix::io::ioctl_fionbio(&socket, true)?;
-            spawn_local(stub::serve_datagrams(context, UdpSocket::from_std(socket.into())?));
-            Ok(())
-        }
-        Door::DnsStreams => accept(context, socket, move |slot, client| {
-            holding(slot, stub::serve_stream(context, client))
-        }),
-        Door::HostPort(port) => accept(context, socket, move |slot, client| {
-            holding(slot, ports::to_host(context, client, port))
-        }),
-        Door::Proxy => accept(context, socket, move |slot, client| {
-            explicit::serve(context, slot, Client::new(client))
-        }),
-        Door::Redirected => accept(context, socket, move |slot, client| async move {
-            match original_destination(context, &client) {
-                Some(destination) => {
-                    connection::serve(context, slot, Client::new(client), destination).await
-                }
-                None => reset(client),
-            }
-        }),
-    }
-}
-
-async fn holding<T>(_slot: Slot, task: impl Future<Output = T>) {
-    task.await;
-}
-
-/// `None` for a client that came to the door itself, which must not lead to the host's loopback.
-fn original_destination(context: &Context, client: &TcpStream) -> Option<Destination> {
-    let address: SocketAddr = match client.local_addr().ok()? {
-        SocketAddr::V4(_) => sockopt::ip_original_dst(client).ok()?.into(),
-        SocketAddr::V6(_) => sockopt::ipv6_original_dst(client).ok()?.into(),
-    };
-    let host = context.stub.meant_by(address.ip().to_canonical());
-    (!address.ip().is_loopback()).then_some(Destination { host, port: address.port() })
-}
-
-fn accept<F: Future<Output = ()> + 'static>(
-    context: &'static Context,
-    listener: OwnedFd,
-    serve: impl Fn(Slot, TcpStream) -> F + 'static,
-) -> io::Result<()> {
-    let listener = TcpListener::from_std(listener.into())?;
-    spawn_local(async move {
-        loop {
-            match (listener.accept().await, context.slots.take()) {
-                (Ok((client, _)), Some(slot)) => {
-                    let _ = client.set_nodelay(true);
-                    spawn_local(serve(slot, client));
-                }
-                (Ok((client, _)), None) => {
-                    let refusal = Refusal::TooManyConnections;
-                    let record = original_destination(context, &client).map(|destination| {
-                        Record::towards(context.journal.next_id(), &destination)
-                    });
-                    context.journal.log(&record.unwrap_or_default().refused(&refusal));
-                    context.journal.count("connections".to_owned(), &refusal, Vec::new());
-                    reset(client);
-                }
-                // Out of descriptors or memory for now.
-                (Err(_), _) => sleep(Duration::from_millis(10)).await,
-            }
-        }
-    });
-    Ok(())
 }

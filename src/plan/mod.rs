@@ -127,9 +127,12 @@ where
 keywords! {
     /// The kind of boundary around the command.
     #[derive(Default)]
-    Tier as "a tier of this build" {
+    Tier as "a tier" {
+        Process = "process",
         #[default]
         Container = "container",
+        Gvisor = "gvisor",
+        Firecracker = "firecracker",
     }
 }
 
@@ -158,6 +161,9 @@ impl Namespace {
         Self::Cgroup,
         Self::Time,
     ];
+
+    pub(crate) const OF_A_SANDBOX: [Self; 7] =
+        [Self::User, Self::Mount, Self::Network, Self::Pid, Self::Ipc, Self::Uts, Self::Cgroup];
 
     /// Its name in `/proc/PID/ns`.
     pub(crate) fn file_name(self) -> String {
@@ -260,9 +266,9 @@ pub(crate) struct Plan<L = Limits> {
     pub warnings: Vec<String>,
 }
 
-impl Plan<resources::Allotment> {
-    /// One that has nothing but its process yet.
-    pub(crate) fn of_container(process: Process) -> Self {
+impl<L> Plan<L> {
+    /// One that has nothing but its process and limits yet.
+    pub(crate) fn bare(process: Process, limits: L) -> Self {
         Self {
             version: FORMAT_VERSION,
             tier: Tier::Container,
@@ -278,7 +284,7 @@ impl Plan<resources::Allotment> {
             image: None,
             hidden: Vec::new(),
             audit: Audit::default(),
-            limits: resources::Allotment::default(),
+            limits,
             setup: setup::Setup::default(),
             seccomp: Seccomp { profile: None, allow: Vec::new() },
             network: Network::default(),
@@ -367,20 +373,20 @@ pub(crate) fn variable_name(variable: &OsStr) -> &[u8] {
     variable.as_encoded_bytes().split(|&byte| byte == b'=').next().unwrap_or_default()
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Ids {
     pub uid: u32,
     pub gid: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Rlimit {
     pub resource: Resource,
     pub soft: u64,
     pub hard: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Limits {
     /// Memory and swap together.
     pub memory: Size,
@@ -394,7 +400,7 @@ pub(crate) struct Limits {
 }
 
 /// What follows the fixed floor in the command's system call filter.
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Seccomp {
     /// A user's profile, in place of the default allow-list.
     pub profile: Option<filter::Filter>,
@@ -402,7 +408,7 @@ pub(crate) struct Seccomp {
     pub allow: Vec<AllowedCall>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct AllowedCall {
     pub name: String,
     /// Allows the call only with this first argument, such as one family for `socket`.

@@ -5,12 +5,12 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{Ids, Label, Size};
 use crate::text;
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Mount {
     /// An absolute path inside the sandbox.
     #[serde(with = "text::os")]
@@ -19,7 +19,7 @@ pub(crate) struct Mount {
     pub kind: MountKind,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(crate) enum MountKind {
     /// The root itself, in place of an empty one. It comes first, and ends up read-only.
@@ -55,7 +55,7 @@ pub(crate) enum MountKind {
 }
 
 /// A host path, with everything mounted beneath it.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Bind {
     /// Free of symbolic links.
     #[serde(with = "text::os")]
@@ -70,14 +70,14 @@ pub(crate) struct Bind {
     #[serde(skip)]
     pub needs_owner: bool,
     /// Whether it keeps the command from changing something that the host would obey.
-    #[serde(rename = "guard", skip_serializing_if = "std::ops::Not::not")]
+    #[serde(rename = "guard", default, skip_serializing_if = "std::ops::Not::not")]
     pub is_guard: bool,
     /// Paths beneath the source that can be neither renamed nor removed, parents first.
-    #[serde(serialize_with = "text::os::serialize_list", skip_serializing_if = "Vec::is_empty")]
+    #[serde(with = "text::os::list", default, skip_serializing_if = "Vec::is_empty")]
     pub pins: Vec<PathBuf>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Access {
     #[serde(rename = "ro")]
@@ -103,6 +103,9 @@ pub(crate) struct Recording {
     pub workspace: PathBuf,
     /// The set's directory, which holds [`Self::UPPER`] and [`Self::WORK`] once it has been made.
     pub directory: Bind,
+    /// Whether it is applied when the sandbox ends, as on a tier that cannot write to the host.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub applies: bool,
     /// Host files that shape this run, and so could shape the next.
     #[serde(skip)]
     pub guarded: Vec<PathBuf>,
@@ -113,6 +116,14 @@ impl Recording {
     pub(crate) const UPPER: &str = "upper";
     /// The overlay's scratch space.
     pub(crate) const WORK: &str = "work";
+
+    pub(crate) fn new(name: Label, workspace: PathBuf, directory: Bind) -> Self {
+        Self { name, resumes: false, workspace, directory, applies: false, guarded: Vec::new() }
+    }
+
+    pub(crate) fn upper(&self) -> PathBuf {
+        self.directory.source.join(Self::UPPER)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -128,7 +139,7 @@ impl From<&rustix::fs::Stat> for FileId {
 }
 
 /// Scratch space that ends with the sandbox.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Tmpfs {
     pub size: Size,
     pub mode: u32,

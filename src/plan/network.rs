@@ -6,7 +6,7 @@ use std::{
     path::PathBuf,
 };
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::{keywords, peer::Name, rule::Rule};
 use crate::text;
@@ -44,7 +44,7 @@ pub(crate) struct Pin {
     pub address: IpAddr,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Published {
     pub host: SocketAddr,
     pub inner: u16,

@@ -74,7 +74,9 @@ pub(crate) fn appoint_self() {
 
 pub(crate) fn serve_if_asked() {
     let mut args = env::args_os();
-    if args.next().is_some_and(|name| name == NAME) {
+    let name = args.next().unwrap_or_default();
+    crate::tier::serve_if_guest(&name);
+    if name == NAME {
         let served = serve(args.collect());
         process::exit(if served.is_ok() { 0 } else { FAILURE_STATUS.into() });
     }

@@ -8,12 +8,11 @@ use std::{
 use rustix::event::PollFlags;
 
 use super::{
-    Control, Io, Notice,
-    course::REAPER_PATIENCE,
+    Control, Io, LAST_OUTPUT, Notice,
     outcome::Cause,
     signals::{Received, Scope, Signals},
     streams::{Stream, Streams},
-    wait,
+    terminal, wait,
 };
 use crate::{
     error::{Result, Step},
@@ -39,7 +38,7 @@ pub(super) enum Wish {
 }
 
 /// Passes an order on to the command's reaper.
-pub(super) type Courier<'a> = &'a dyn Fn(Order) -> Result<()>;
+pub(super) type Courier<'a> = &'a mut dyn FnMut(Order) -> Result<()>;
 
 pub(super) struct Attendant<'a> {
     pub streams: Streams,
@@ -80,7 +79,10 @@ impl<'a> Attendant<'a> {
             Source::Stream(stream) => self.streams.handle(stream),
             Source::Signals => match self.next_signal()? {
                 Some(Received::Forward(signal, to)) => order(Order::Signal(signal, to))?,
-                Some(Received::Resize) => self.streams.resize_terminal(),
+                Some(Received::Resize) => {
+                    self.streams.resize_terminal();
+                    order(Order::Resize(terminal::size_in_numbers()))?
+                }
                 Some(Received::Suspend) => self.suspend(Scope::Process, order)?,
                 None => {}
             },
@@ -153,7 +155,7 @@ impl<'a> Attendant<'a> {
         last_moment: Instant,
         overrun: Cause,
     ) -> Result<Vec<OwnedFd>> {
-        let until = last_moment.max(Instant::now() + REAPER_PATIENCE);
+        let until = last_moment.max(Instant::now() + LAST_OUTPUT);
         if let Some(cause) = self.drain(until, overrun)? {
             let warning = "the end of the output was dropped, because nothing read it";
             report.warnings.push(warning.to_owned());

@@ -3,10 +3,13 @@
 use std::time::{Duration, Instant};
 
 use super::outcome::{Cause, Ending};
-use crate::{plan::Period, tier::Order};
+use crate::{
+    plan::{Period, Size, Tier},
+    tier::{self, Order, Summary},
+};
 
-/// How long the reaper gets to kill the rest, before it is given up on.
-pub(super) const REAPER_PATIENCE: Duration = Duration::from_millis(200);
+/// How much longer a guest that has been told to end may go on delivering its changes.
+const TIME_TO_DELIVER: Duration = Duration::from_secs(30);
 
 /// How long after the supervisor should have ended it a sandbox ends itself.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(1);
@@ -35,11 +38,18 @@ pub(super) struct Course {
     /// What it means to run out of time.
     pub overrun: Cause,
     grace: Duration,
+    patience: Duration,
+    postponed: Duration,
     alarm: Option<(Instant, Stage)>,
 }
 
 impl Course {
-    pub(super) fn begin(limit: Period, grace: Period, overrun: fn(Period) -> Cause) -> Self {
+    pub(super) fn begin(
+        tier: Tier,
+        limit: Period,
+        grace: Period,
+        overrun: fn(Period) -> Cause,
+    ) -> Self {
         let began = Instant::now();
         let deadline = began + limit.duration();
         Self {
@@ -49,6 +59,8 @@ impl Course {
             ending: Ending::default(),
             overrun: overrun(limit),
             grace: grace.duration(),
+            patience: tier::patience(tier),
+            postponed: Duration::ZERO,
             alarm: Some((deadline, Stage::Terminate)),
         }
     }
@@ -61,12 +73,17 @@ impl Course {
         self.alarm.map(|(at, _)| at)
     }
 
-    pub(super) fn keep_time(&mut self, now: Instant) -> Option<Measure> {
+    pub(super) fn keep_time(&mut self, now: Instant, is_delivering: bool) -> Option<Measure> {
         match self.alarm.take_if(|(at, _)| *at <= now)?.1 {
             // The command has ended in time, and only the clean-up is left.
             Stage::Terminate if self.ending.end.is_some() => self.kill(None),
             Stage::Terminate => self.terminate(self.overrun.clone()),
             Stage::Kill => self.kill(None),
+            Stage::Destroy if is_delivering && self.postponed < TIME_TO_DELIVER => {
+                self.postponed += self.patience;
+                self.alarm = Some((now + self.patience, Stage::Destroy));
+                None
+            }
             Stage::Destroy => Some(Measure::Destroy),
         }
     }
@@ -90,8 +107,21 @@ impl Course {
         if matches!(self.alarm, Some((_, Stage::Destroy))) {
             return None;
         }
-        self.alarm = Some((Instant::now() + REAPER_PATIENCE, Stage::Destroy));
+        self.alarm = Some((Instant::now() + self.patience, Stage::Destroy));
         Some(Measure::Order(Order::Kill))
+    }
+
+    /// Takes in what only the tier's summary can tell of how it ended.
+    pub(super) fn note(&mut self, summary: &mut Summary, memory: Size) {
+        let failure = summary.failure.take().map(Cause::Failed);
+        let cause = summary.out_of_memory.then_some(Cause::OutOfMemory(memory)).or(failure);
+        self.ending.cause = self.ending.cause.take().or(cause);
+        if summary.is_cut_off {
+            self.ending.cause.get_or_insert(self.overrun.clone());
+            summary.warnings.push(
+                "the guest was ended before it had delivered all its output and changes".to_owned(),
+            );
+        }
     }
 
     /// For when it has ended itself, because we slept through the time limit.

@@ -11,8 +11,7 @@ use std::{
 use rustix::event::PollFlags;
 
 use super::{
-    Io,
-    course::REAPER_PATIENCE,
+    Io, LAST_OUTPUT,
     signals::{Received, Signals},
     streams::{Stream, Streams},
     wait,
@@ -89,7 +88,7 @@ impl Foreground {
         self.streams.iter_mut().for_each(Streams::close_input);
         // Another process may hold the terminal open, so its output ends at the first pause.
         while let Some(streams) = self.streams.as_ref().filter(|streams| streams.has_output()) {
-            let until = (!streams.is_stalled()).then(|| Instant::now() + REAPER_PATIENCE);
+            let until = (!streams.is_stalled()).then(|| Instant::now() + LAST_OUTPUT);
             if !self.turn(None, until)? {
                 break;
             }

@@ -17,12 +17,12 @@ mod site;
 mod streams;
 mod terminal;
 
-use std::{os::fd::BorrowedFd, time::Instant};
-
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    io::Errno,
+use std::{
+    os::fd::BorrowedFd,
+    time::{Duration, Instant},
 };
+
+use rustix::event::PollFlags;
 use serde::{Deserialize, Serialize};
 
 use self::{
@@ -35,9 +35,12 @@ use crate::{
     error::{Error, ErrorKind, Result, Step},
     plan::Plan,
     report::Report,
-    sys::channel::Channel,
+    sys::{self, channel::Channel},
     tier::Event,
 };
+
+/// How long the last of the output is waited for, when there is no more time.
+const LAST_OUTPUT: Duration = Duration::from_millis(200);
 
 /// What becomes of the command's stdio.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -69,7 +72,8 @@ enum Source {
 
 /// Must be called in a process with one thread, whose signals and timers it takes over.
 pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
-    let mut course = Course::begin(plan.limits.timeout, plan.limits.stop_timeout, Cause::TimedOut);
+    let mut course =
+        Course::begin(plan.tier, plan.limits.timeout, plan.limits.stop_timeout, Cause::TimedOut);
     course.ending.program = plan.process.args.first().cloned();
     let (last_moment, overrun) = (course.last_moment, course.overrun.clone());
     let (mut attendant, stdio) = Attendant::new(io, plan.limits.max_output, caller)?;
@@ -77,12 +81,10 @@ pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<R
     while !site.is_gone {
         turn(&mut site, &mut attendant).or_else(|error| site.fail(error))?;
     }
-    let conclude = || {
-        attendant.streams.close_input();
-        let mut report = site.conclude(|gateway| attendant.await_flush(gateway, last_moment))?;
-        attendant.conclude(&mut report, last_moment, overrun).map(|_| report)
-    };
-    conclude().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+    attendant.streams.close_input();
+    let mut report = site.conclude(|gateway| attendant.await_flush(gateway, last_moment))?;
+    let concluded = attendant.conclude(&mut report, last_moment, overrun);
+    concluded.map(|_| report).map_err(|error| error.with_kind(ErrorKind::Runtime))
 }
 
 fn turn(site: &mut Site, attendant: &mut Attendant) -> Result<()> {
@@ -92,17 +94,20 @@ fn turn(site: &mut Site, attendant: &mut Attendant) -> Result<()> {
     for (source, ready) in wait(own.chain(sandbox), site.due())? {
         match source {
             Source::Attendant(source) => {
-                match attendant.handle(source, &|order| site.running.order(None, order))? {
+                match attendant.handle(source, &mut |order| site.running.order(None, order))? {
                     Some(Wish::Cancel) => site.terminate(Cause::Cancelled)?,
                     Some(Wish::Kill) => site.kill(Cause::Cancelled)?,
                     None => {}
                 }
             }
-            Source::Site(source) => match site.handle(source, ready)? {
-                Some(Event::Started { terminal, .. }) => attendant.on_started(terminal)?,
-                Some(_) => attendant.on_stopped(&|order| site.running.order(None, order))?,
-                None => {}
-            },
+            Source::Site(source) => {
+                for (_, event) in site.handle(source, ready)? {
+                    match event? {
+                        Event::Started { terminal, .. } => attendant.on_started(terminal)?,
+                        _ => attendant.on_stopped(&mut |order| site.running.order(None, order))?,
+                    }
+                }
+            }
         }
     }
     if site.keep_time()? {
@@ -111,22 +116,9 @@ fn turn(site: &mut Site, attendant: &mut Attendant) -> Result<()> {
     Ok(())
 }
 
-/// Waits until something is ready or `until` has come, and returns what is ready.
 fn wait<'a, T>(
     interests: impl Iterator<Item = (T, BorrowedFd<'a>, PollFlags)>,
     until: Option<Instant>,
 ) -> Result<Vec<(T, PollFlags)>> {
-    let (sources, mut fds): (Vec<_>, Vec<_>) =
-        interests.map(|(source, fd, flags)| (source, PollFd::from_borrowed_fd(fd, flags))).unzip();
-    let timeout = until
-        .and_then(|until| Timespec::try_from(until.saturating_duration_since(Instant::now())).ok());
-    match poll(&mut fds, timeout.as_ref()) {
-        Err(Errno::INTR) => return Ok(Vec::new()),
-        other => other.step("wait for the sandbox")?,
-    };
-    Ok(sources
-        .into_iter()
-        .zip(fds.iter().map(PollFd::revents))
-        .filter(|(_, ready)| !ready.is_empty())
-        .collect())
+    sys::poll::wait(interests, until).step("wait for the sandbox")
 }

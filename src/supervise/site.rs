@@ -10,12 +10,12 @@ use super::{
     outcome::Cause,
 };
 use crate::{
-    changes::Recorder,
-    error::{Error, Result},
+    changes::{self, Recorder},
+    error::{Error, ErrorKind, Result},
     net::Gateway,
     plan::Plan,
     report::Report,
-    tier::{self, CallId, Event, Running, Stdio},
+    tier::{self, CallId, Event, News, Running, Stdio},
 };
 
 #[derive(Clone, Copy)]
@@ -46,8 +46,11 @@ impl<'a> Site<'a> {
     }
 
     pub(super) fn interests(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
-        let sandbox =
-            self.running.sources().map(|(source, fd, flags)| (Source::Sandbox(source), fd, flags));
+        let sandbox = self
+            .running
+            .sources()
+            .into_iter()
+            .map(|(source, fd, flags)| (Source::Sandbox(source), fd, flags));
         let gateway =
             self.gateway.iter().map(|gateway| (Source::Gateway, gateway.alarm(), PollFlags::IN));
         sandbox.chain(gateway)
@@ -57,16 +60,19 @@ impl<'a> Site<'a> {
         self.course.due().into_iter().chain(self.running.next_tick()).min()
     }
 
-    /// For a source that is no call's. Returns the events that are left for the caller to act on:
-    /// the start, and a stop by job control.
-    pub(super) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Option<Event>> {
-        match source {
-            Source::Gateway => self.gateway.as_ref().map_or(Ok(None), |it| Err(it.failure())),
-            Source::Sandbox(source) => {
-                let event = self.running.handle(source, ready)?;
-                self.on_event(event)
-            }
+    /// Returns what is left for the caller to act on: the start, a stop by job control, and all
+    /// that concerns a call.
+    pub(super) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Vec<News>> {
+        let Source::Sandbox(source) = source else {
+            return self.gateway.as_ref().map_or(Ok(Vec::new()), |gateway| Err(gateway.failure()));
+        };
+        let mut left = Vec::new();
+        for (call, event) in self.running.handle(source, ready) {
+            let event =
+                if call.is_some() { Some(event) } else { self.on_event(Some(event?))?.map(Ok) };
+            left.extend(event.map(|event| (call, event)));
         }
+        Ok(left)
     }
 
     fn on_event(&mut self, event: Option<Event>) -> Result<Option<Event>> {
@@ -94,7 +100,7 @@ impl<'a> Site<'a> {
             let event = self.running.tick()?;
             self.on_event(event)?;
         }
-        let measure = self.course.keep_time(now);
+        let measure = self.course.keep_time(now, self.running.is_delivering());
         self.take(measure).map(|()| is_tick)
     }
 
@@ -108,7 +114,7 @@ impl<'a> Site<'a> {
         self.take(measure)
     }
 
-    fn take(&self, measure: Option<Measure>) -> Result<()> {
+    fn take(&mut self, measure: Option<Measure>) -> Result<()> {
         match measure {
             Some(Measure::Order(order)) => return self.running.order(None, order),
             Some(Measure::Destroy) => self.running.destroy(),
@@ -140,12 +146,13 @@ impl<'a> Site<'a> {
     pub(super) fn conclude_call(
         &mut self,
         call: CallId,
-        course: &Course,
+        course: &mut Course,
     ) -> Result<Option<Report>> {
-        let summary = self.running.finish_call(call, course.ending.has_failed())?;
+        let mut summary = self.running.finish_call(call, course.ending.has_failed())?;
         if summary.out_of_memory {
             return self.kill(Cause::OutOfMemory(self.plan.limits.memory)).map(|()| None);
         }
+        course.note(&mut summary, self.plan.limits.memory);
         let wall_time = course.began.elapsed();
         let mut report = course.ending.report(self.plan, summary, wall_time);
         report.warnings.extend(self.auditor.check(wall_time));
@@ -166,17 +173,26 @@ impl<'a> Site<'a> {
         let wall_time = course.began.elapsed();
         // Also after a failure of ours, since the command has run.
         let findings = auditor.check(wall_time);
-        let summary = summary?;
-        if summary.out_of_memory {
-            course.ending.cause.get_or_insert(Cause::OutOfMemory(plan.limits.memory));
+        let as_runtime = |error: Error| error.with_kind(ErrorKind::Runtime);
+        let mut summary = summary.map_err(as_runtime)?;
+        course.note(&mut summary, plan.limits.memory);
+        if let (Some(Cause::Failed(error)), false) = (&course.ending.cause, course.has_started) {
+            return Err(error.clone());
         }
+        let is_whole =
+            !summary.is_cut_off && !matches!(course.ending.cause, Some(Cause::Failed(_)));
         let mut report = course.ending.report(plan, summary, wall_time);
         report.warnings.splice(..0, plan.warnings.iter().cloned());
         report.warnings.extend(findings);
-        recorder.into_iter().for_each(|recorder| recorder.finish(&mut report));
+        if let Some(recorder) = recorder {
+            recorder.finish(&mut report);
+            if is_whole {
+                changes::write_back(plan, &mut report);
+            }
+        }
         if let Some(gateway) = gateway {
             if course.ending.cause.is_none() {
-                await_flush(&gateway)?;
+                await_flush(&gateway).map_err(as_runtime)?;
             }
             if let Err(error) = gateway.conclude(&mut report) {
                 Cause::Failed(error).overrule(&mut report);

@@ -33,6 +33,11 @@ fn size() -> Winsize {
         .unwrap_or(FALLBACK_SIZE)
 }
 
+pub(super) fn size_in_numbers() -> [u16; 4] {
+    let Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel } = size();
+    [ws_row, ws_col, ws_xpixel, ws_ypixel]
+}
+
 // A terminal that has hung up refuses every call here, and then there is nothing to put right.
 pub(super) struct Terminal {
     /// The modes to restore, if stdin is a terminal.

@@ -15,6 +15,7 @@ pub(crate) mod interrupt;
 pub(crate) mod net;
 pub(crate) mod owner;
 pub(crate) mod past_filter;
+pub(crate) mod poll;
 pub(crate) mod process;
 pub(crate) mod security;
 pub(crate) mod signal;

@@ -4,6 +4,9 @@
 
 mod container;
 pub(crate) mod gated;
+mod native;
+pub(crate) mod remote;
+mod running;
 
 use std::{
     os::fd::OwnedFd,
@@ -12,7 +15,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::container::{Running, Source};
+pub(crate) use self::running::{Running, Source};
 pub(crate) use crate::confine::terminal::Settings as TerminalSettings;
 use crate::{
     error::{Error, Result},
@@ -64,6 +67,8 @@ pub(crate) enum Order {
     /// SIGTERM to every process, all of which may then outlive the command.
     Terminate,
     Kill,
+    /// The terminal's rows, columns, and both in pixels.
+    Resize([u16; 4]),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -97,6 +102,9 @@ pub(crate) enum Event {
     Gone,
 }
 
+/// An event or a failure, and the call that it concerns, if not the whole sandbox.
+pub(crate) type News = (Option<CallId>, Result<Event>);
+
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
 pub(crate) struct Usage {
     pub cpu_time: Duration,
@@ -110,11 +118,31 @@ pub(crate) struct Summary {
     pub enforced: Enforced,
     pub denials: Vec<Denial>,
     pub warnings: Vec<String>,
+    /// How the runtime around a guest failed, if it did.
+    pub failure: Option<Error>,
+    /// Whether it was ended before all its output and changes had reached the host.
+    pub is_cut_off: bool,
 }
 
 /// Starts `plan`. Whatever becomes of the supervisor, the sandbox ends itself by `expiry`.
 pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
     match plan.tier {
-        Tier::Container => container::launch(plan, stdio, expiry),
+        Tier::Process => Err(Error::setup("no process tier")),
+        Tier::Container => container::launch(plan, stdio, expiry).map(Running::from),
+        Tier::Gvisor => Err(Error::setup("no gvisor tier")),
+        Tier::Firecracker => Err(Error::setup("no firecracker tier")),
+    }
+}
+
+/// Never returns in a process that has been started as a guest's agent.
+pub(crate) fn serve_if_guest(name: &std::ffi::OsStr) {
+    let _ = name;
+}
+
+/// How long a sandbox of this tier gets to kill what is in it, before it is given up on.
+pub(crate) fn patience(tier: Tier) -> Duration {
+    match tier {
+        Tier::Process | Tier::Container => Duration::from_millis(200),
+        Tier::Gvisor | Tier::Firecracker => Duration::from_secs(3),
     }
 }

@@ -57,7 +57,8 @@ pub(crate) fn plan(
 ) -> Result<Plan<Allotment>> {
     check_version(&config.oci_version)?;
     let linux = &config.linux;
-    let mut plan = Plan::of_container(Process { cwd: "/".into(), ..Process::default() });
+    let mut plan =
+        Plan::bare(Process { cwd: "/".into(), ..Process::default() }, Default::default());
     let namespaces = Namespaces::of(linux)?;
     if let Some(process) = &config.process {
         plan.process = process::process(
@@ -157,7 +158,7 @@ pub(crate) fn plan_to_join(
         preserved_descriptors: flags.preserved_descriptors,
         ..Setup::default()
     };
-    let mut plan = Plan { setup, warnings, ..Plan::of_container(process) };
+    let mut plan = Plan { setup, warnings, ..Plan::bare(process, Default::default()) };
     policy.iter().try_for_each(|policy| narrow::narrow(&mut plan, config, policy))?;
     Ok(plan)
 }

@@ -87,10 +87,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
             rlimits: process::rlimits(&settings.limits.ulimits)?,
             attributes: Default::default(),
         },
-        namespaces: {
-            use Namespace::{Cgroup, Ipc, Mount, Network, Pid, User, Uts};
-            vec![User, Mount, Network, Pid, Ipc, Uts, Cgroup]
-        },
+        namespaces: Namespace::OF_A_SANDBOX.into(),
         hostname: hostname.to_owned(),
         mounts,
         recording,

@@ -56,5 +56,9 @@ pub(super) fn of(
         ..Bind::system(store.join(&name))
     };
     let guarded = guarded.iter().map(|file| file.expand(&host.home, &workspace.source)).collect();
-    Ok(Some(Recording { name, resumes, workspace: workspace.source.clone(), directory, guarded }))
+    Ok(Some(Recording {
+        resumes,
+        guarded,
+        ..Recording::new(name, workspace.source.clone(), directory)
+    }))
 }

@@ -64,7 +64,7 @@ pub(crate) fn call(
 fn attend(resident: &Channel, attendant: &mut Attendant, until: Instant) -> Result<Report> {
     // If this fails, the next thing to be heard says why.
     let tell = |message| drop(resident.send(&message));
-    let pass_on = |order| {
+    let mut pass_on = |order| {
         tell(ToResident::Order(order));
         Ok(())
     };
@@ -72,14 +72,14 @@ fn attend(resident: &Channel, attendant: &mut Attendant, until: Instant) -> Resu
         let own = attendant.interests().map(|(source, fd, flags)| (Some(source), fd, flags));
         let interests = own.chain([(None, resident.as_fd(), PollFlags::IN)]);
         for (source, _) in wait(interests, Some(Instant::now() + GLANCE))? {
-            match source.map(|source| attendant.handle(source, &pass_on)).transpose()? {
+            match source.map(|source| attendant.handle(source, &mut pass_on)).transpose()? {
                 Some(Some(Wish::Cancel)) => tell(ToResident::Cancel),
                 // The resident answers once the call's processes are gone.
                 Some(Some(Wish::Kill)) => resident.say_no_more(),
                 Some(None) => {}
                 None => match resident.receive_with().ok().flatten().ok_or_else(lost)? {
                     (FromResident::Started, mut fds) => attendant.on_started(fds.pop())?,
-                    (FromResident::Stopped, _) => attendant.on_stopped(&pass_on)?,
+                    (FromResident::Stopped, _) => attendant.on_stopped(&mut pass_on)?,
                     (FromResident::Finished(report), _) => return Ok(*report),
                     (FromResident::Failed(error), _) => return Err(error),
                 },

@@ -14,7 +14,7 @@ use rustix::{event::PollFlags, process::Resource};
 
 use super::{FromResident, Listed, PATIENCE, ToResident, registry::Claim};
 use crate::{
-    error::{Error, ErrorKind, Result, Step},
+    error::{Error, Result, Step},
     host::Host,
     image,
     plan::Label,
@@ -96,7 +96,7 @@ pub(crate) fn serve(
     let mut plan = policy::plan_to_run(layers, Vec::new(), host)?;
     let mut warnings = std::mem::take(&mut plan.warnings);
     let lifetime = plan.lifetime.ok_or_else(|| Error::setup("the plan has no lifetime"))?;
-    let course = Course::begin(lifetime, plan.limits.stop_timeout, Cause::Outlived);
+    let course = Course::begin(plan.tier, lifetime, plan.limits.stop_timeout, Cause::Outlived);
     let signals = Signals::take_over().step("take over signals")?;
     let site = Site::launch(&mut plan, no_stdio().step("create a pipe")?, course)?;
     allow_more_descriptors();
@@ -114,10 +114,10 @@ pub(crate) fn serve(
     }
     let Resident { site, clients, door, lifeline: kept_lifeline, signals, .. } = resident;
     let report = site.conclude(|_| Ok(()));
-    let report = report.unwrap_or_else(|error| error.with_kind(ErrorKind::Runtime).into());
     if door.is_none() {
-        return Err(never_started(&report));
+        return Err(never_started(&report?));
     }
+    let report = report.unwrap_or_else(Report::from);
     // An owner that has ended it has no use for the record.
     let is_wanted = lifeline.is_none() || kept_lifeline.is_some();
     let concluded = Some(claim).filter(|_| is_wanted).map_or(Ok(()), |it| it.conclude(&report));
@@ -192,16 +192,16 @@ impl Resident<'_> {
                 Source::Lifeline => self.on_lifeline(ready)?,
                 Source::Door => self.admit(),
                 Source::Client(id) => self.hear(id)?,
-                Source::Site(site::Source::Sandbox(source)) if let Some(call) = source.call() => {
-                    let event = self.site.running.handle(source, ready);
-                    self.on_call_event(call, event)?;
+                Source::Site(source) => {
+                    for (call, event) in self.site.handle(source, ready)? {
+                        call.map_or(Ok(()), |call| self.on_call_event(call, event))?;
+                    }
                 }
-                Source::Site(source) => drop(self.site.handle(source, ready)?),
             }
         }
-        let now = Instant::now();
+        let (now, is_delivering) = (Instant::now(), self.site.running.is_delivering());
         for id in self.clients.keys().copied().collect::<Vec<_>>() {
-            self.steer(id, |course| course.keep_time(now))?;
+            self.steer(id, |course| course.keep_time(now, is_delivering))?;
         }
         self.clients.retain(|_, client| client.is_heard || client.course.is_some());
         self.site.keep_time().map(drop)
@@ -291,22 +291,22 @@ impl Resident<'_> {
         }
     }
 
-    fn on_call_event(&mut self, call: CallId, event: Result<Option<Event>>) -> Result<()> {
+    fn on_call_event(&mut self, call: CallId, event: Result<Event>) -> Result<()> {
         let Some((&id, client)) = self.clients.iter_mut().find(|(_, it)| it.call == Some(call))
         else {
             return Ok(());
         };
         let Some(course) = &mut client.course else { return Ok(()) };
         match event {
-            Ok(Some(Event::Started { terminal, .. })) => {
+            Ok(Event::Started { terminal, .. }) => {
                 course.has_started = true;
                 client.tell(&FromResident::Started, terminal.as_ref().map(AsFd::as_fd));
             }
-            Ok(Some(Event::Stopped)) => client.tell(&FromResident::Stopped, None),
-            Ok(Some(Event::Ended(end))) => course.ending.end = Some(end),
-            Ok(Some(Event::Expired)) => self.steer(id, Course::expire)?,
-            Ok(Some(Event::Gone)) => self.conclude(id, None)?,
-            Ok(Some(Event::OutOfMemory) | None) => {}
+            Ok(Event::Stopped) => client.tell(&FromResident::Stopped, None),
+            Ok(Event::Ended(end)) => course.ending.end = Some(end),
+            Ok(Event::Expired) => self.steer(id, Course::expire)?,
+            Ok(Event::Gone) => self.conclude(id, None)?,
+            Ok(Event::OutOfMemory) => {}
             Err(error) => self.conclude(id, Some(error))?,
         }
         Ok(())
@@ -340,7 +340,7 @@ fn start(site: &mut Site, options: CallOptions, stdio: Stdio) -> Result<(CallId,
         return Err(ending());
     }
     let (timeout, grace) = options.periods(site.plan)?;
-    let mut course = Course::begin(timeout, grace, Cause::TimedOut);
+    let mut course = Course::begin(site.plan.tier, timeout, grace, Cause::TimedOut);
     let invocation = options.into_invocation(site.plan);
     course.ending.program = invocation.args.first().cloned();
     let expiry = course.expiry() - course.began;

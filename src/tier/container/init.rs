@@ -6,19 +6,8 @@ use std::{
     time::Instant,
 };
 
-use rustix::{
-    event::{PollFd, PollFlags, Timespec, poll},
-    fs::OFlags,
-    process::{Signal, set_parent_process_death_signal},
-};
+use rustix::fs::OFlags;
 
-use super::{
-    confined::{self, Confined, install_stdio},
-    protocol::{FromInit, Handle, ToInit, hand_over},
-    reaper::Post,
-    sentry::{self, Sentry},
-    tracer::Tracer,
-};
 use crate::{
     confine::{
         cgroup::Cgroups,
@@ -34,7 +23,17 @@ use crate::{
     net::{self, inside::Doors},
     plan::{Namespace, Plan},
     sys::{self, channel::Channel, net::PendingNetwork},
-    tier::Stdio,
+    tier::{
+        Stdio,
+        native::{
+            confined::{self, Confined, install_stdio},
+            die_with_supervisor,
+            protocol::{FromInit, Handle, ToInit, hand_over},
+            reaper::Post,
+            sentry::{self, Sentry},
+            tracer::Tracer,
+        },
+    },
 };
 
 const NETWORK_STEP: &str = "create a network namespace";
@@ -145,16 +144,6 @@ impl Launcher for Steps<'_> {
         self.terminal = installed.transpose()?.flatten();
         hand_over(self.channel, handles)
     }
-}
-
-/// Arms the parent-death signal, and then looks whether it came too late.
-fn die_with_supervisor(channel: &Channel) -> Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL)).step("arm the parent-death signal")?;
-    let mut lifeline = [PollFd::new(channel, PollFlags::RDHUP)];
-    if poll(&mut lifeline, Some(&Timespec::default())).step("check the lifeline")? > 0 {
-        sys::process::exit(1);
-    }
-    Ok(())
 }
 
 /// The descriptors through which the supervisor will watch the root.

@@ -1,40 +1,21 @@
 //! The container tier: namespaces, a private root, cgroups, Landlock and seccomp on the host's kernel.
-//!
-//! Three processes take part. The supervisor stays outside. Its child, `init`, builds the sandbox
-//! from within, starts the command, and stays as PID 1 to reap and to pass on signals. In a
-//! sandbox that stays, `init` forks a keeper for each call, which does the same for that one.
 
-mod config_locks;
-mod confined;
-mod descendants;
 mod init;
-mod job;
-mod lift;
-mod limits;
-mod memory;
-mod protocol;
-mod reaper;
-mod refusals;
-mod renames;
-mod running;
-mod sentry;
-mod tracer;
-mod watch;
 
 use std::time::Instant;
 
-use rustix::{
-    fs::fchown,
-    process::{Gid, Uid},
+use self::init::Init;
+use super::{
+    Stdio,
+    native::{
+        Prepared, Running, config_locks, give_pipes, limits::Limiter, protocol::ToInit,
+        tracer::Tracer,
+    },
 };
-
-pub(crate) use self::running::{Running, Source};
-use self::{init::Init, limits::Limiter, protocol::ToInit, running::Prepared, tracer::Tracer};
-use super::Stdio;
 use crate::{
     confine::{cgroup, command::Command, identity, landlock::Abi, namespaces, procfs::Procfs},
     error::{Error, Result, Step},
-    plan::{Ids, Plan},
+    plan::Plan,
     report::Enforced,
     seccomp,
     sys::{channel::Channel, process::Forked, security::token},
@@ -80,13 +61,6 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     Ok(running)
 }
 
-/// Opening /dev/stdout is checked against the pipe's owner.
-fn give_pipes(stdio: &Stdio, to: Option<Ids>) -> Result<()> {
-    let (Stdio::Pipes(pipes), Some(Ids { uid, gid })) = (stdio, to) else { return Ok(()) };
-    let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
-    pipes.iter().try_for_each(|pipe| fchown(pipe, uid, gid)).step("hand over the command's pipes")
-}
-
 fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
     const MISSING: &str = "the kernel has no usable Landlock";
     let abi = Abi::best();
@@ -127,5 +101,7 @@ fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role)
         gateway: None,
         user: role.name().to_owned(),
         host_sockets: if landlock.guards_socket_paths() { "landlock" } else { "mounts" }.to_owned(),
+        runtime: None,
+        not_isolated: Vec::new(),
     }
 }

@@ -34,7 +34,7 @@ const EVERYONE: i32 = -1;
 const BATCH: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Post {
+pub(crate) enum Post {
     /// PID 1 of a sandbox that ends with its command.
     Init,
     /// PID 1 of a sandbox that stays.
@@ -51,7 +51,7 @@ enum Phase {
     Killing,
 }
 
-pub(super) struct Reaper<'a> {
+pub(crate) struct Reaper<'a> {
     post: Post,
     own_pid: i32,
     channel: &'a Channel,
@@ -69,7 +69,7 @@ pub(super) struct Reaper<'a> {
 }
 
 impl<'a> Reaper<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         post: Post,
         channel: &'a Channel,
         socket_requests: Option<&'a Channel>,
@@ -92,12 +92,12 @@ impl<'a> Reaper<'a> {
         })
     }
 
-    pub(super) fn of(self, command: Pid, tracer: Option<Tracer>) -> Self {
+    pub(crate) fn of(self, command: Pid, tracer: Option<Tracer>) -> Self {
         Self { command: Some(command), tracer, ..self }
     }
 
     /// Returns the channel of a call, if one has come. Exits when there is no more to do.
-    pub(super) fn turn(&mut self) -> Result<Option<Channel>> {
+    pub(crate) fn turn(&mut self) -> Result<Option<Channel>> {
         self.wait_and_act().step("supervise from inside")
     }
 
@@ -154,7 +154,7 @@ impl<'a> Reaper<'a> {
             (Order::Signal(signal, Recipient::Everyone), _) => self.signal_all(signal),
             (Order::Signal(signal, Recipient::Command), Some(pid)) => send(pid, signal),
             (Order::Signal(signal, Recipient::CommandGroup), Some(pid)) => send(-pid, signal),
-            (Order::Signal(..), None) | (Order::Terminate, _) => Ok(()),
+            (Order::Signal(..), None) | (Order::Terminate | Order::Resize(_), _) => Ok(()),
         }
     }
 

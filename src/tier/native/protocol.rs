@@ -18,7 +18,7 @@ use crate::{
 };
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum ToInit {
+pub(crate) enum ToInit {
     /// The id maps are written.
     Mapped,
     Order(Order),
@@ -30,14 +30,14 @@ pub(super) enum ToInit {
 
 /// The first message to a keeper. Without a terminal, it comes with the pipes.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Assignment {
+pub(crate) struct Assignment {
     pub invocation: Invocation,
     pub terminal: Option<TerminalSettings>,
     pub expiry: Duration,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(super) enum FromInit {
+pub(crate) enum FromInit {
     /// Comes with one descriptor for each entry.
     Handles(Vec<Handle>),
     /// Comes with the descriptors that the sentry needs.
@@ -60,7 +60,7 @@ pub(super) enum FromInit {
 
 /// A window into the sandbox that only a process inside can open.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Handle {
+pub(crate) enum Handle {
     Proc,
     /// `/proc/sysvipc/shm`, which lists the segments of the namespace that opened it.
     SharedSegments,
@@ -71,12 +71,12 @@ pub(super) enum Handle {
     Door(Door),
 }
 
-pub(super) fn tell(channel: &Channel, message: &FromInit) -> Result<()> {
+pub(crate) fn tell(channel: &Channel, message: &FromInit) -> Result<()> {
     channel.send(message).step("reach the supervisor")
 }
 
 /// Sends descriptors to the supervisor, and keeps none.
-pub(super) fn hand_over(channel: &Channel, handles: Vec<(Handle, OwnedFd)>) -> Result<()> {
+pub(crate) fn hand_over(channel: &Channel, handles: Vec<(Handle, OwnedFd)>) -> Result<()> {
     for batch in handles.chunks(MAX_DESCRIPTORS) {
         let (kinds, fds): (_, Vec<_>) = batch.iter().map(|(kind, fd)| (*kind, fd.as_fd())).unzip();
         channel.send_with(&FromInit::Handles(kinds), &fds).step("reach the supervisor")?;

@@ -69,14 +69,14 @@ const OPTIONS: i32 = libc::PTRACE_O_TRACESECCOMP
     | libc::PTRACE_O_TRACEEXEC;
 
 /// What a process's stop meant.
-pub(super) enum Stop {
+pub(crate) enum Stop {
     /// Job control has stopped it.
     Suspended,
     /// It is running again, perhaps after these failures.
     Resumed(Vec<Attempt>),
 }
 
-pub(super) struct Tracer {
+pub(crate) struct Tracer {
     operands: BTreeMap<u32, &'static [Operand]>,
     /// Reading one of these succeeds, and finds nothing.
     masks: Vec<PathBuf>,
@@ -86,7 +86,7 @@ pub(super) struct Tracer {
 }
 
 impl Tracer {
-    pub(super) fn new(plan: &Plan) -> Self {
+    pub(crate) fn new(plan: &Plan) -> Self {
         let numbered = CALLS.iter().flat_map(|&(calls, operands)| {
             calls.iter().filter_map(move |call| Some((names::number(call)?, operands)))
         });
@@ -100,7 +100,7 @@ impl Tracer {
     }
 
     /// The calls that the filter must stop at.
-    pub(super) fn calls(&self) -> Vec<u32> {
+    pub(crate) fn calls(&self) -> Vec<u32> {
         self.operands.keys().copied().collect()
     }
 
@@ -108,7 +108,7 @@ impl Tracer {
     ///
     /// It could not be seized earlier, when it shared our memory, which nobody may trace. Only a
     /// seized process can be left stopped by job control, so it is let go and seized now.
-    pub(super) fn adopt(command: Pid) -> io::Result<()> {
+    pub(crate) fn adopt(command: Pid) -> io::Result<()> {
         let until_stopped = || sys::process::wait_for_stop(command);
         until_stopped()?;
         request(command, Request::Detach(libc::SIGSTOP))?;
@@ -120,7 +120,7 @@ impl Tracer {
         request(command, Request::Continue(0))
     }
 
-    pub(super) fn on_stop(&mut self, pid: Pid, status: i32) -> io::Result<Stop> {
+    pub(crate) fn on_stop(&mut self, pid: Pid, status: i32) -> io::Result<Stop> {
         const RETURN_FROM_CALL: i32 = libc::SIGTRAP | 0x80;
         let mut failures = Vec::new();
         let next = match (status >> 16, libc::WSTOPSIG(status)) {
@@ -139,7 +139,7 @@ impl Tracer {
         request(pid, next).map(|()| Stop::Resumed(failures))
     }
 
-    pub(super) fn forget(&mut self, pid: Pid) {
+    pub(crate) fn forget(&mut self, pid: Pid) {
         self.entered.remove(&pid.as_raw_pid());
     }
 

@@ -1,4 +1,4 @@
-//! The supervisor's hold on a running container.
+//! The supervisor's hold on a running tree of processes.
 
 use std::{
     collections::BTreeMap,
@@ -48,7 +48,7 @@ impl Source {
 }
 
 /// What is settled before `init` is forked.
-pub(super) struct Prepared<'a> {
+pub(crate) struct Prepared<'a> {
     pub plan: &'a Plan,
     pub limiter: Limiter,
     pub config_locks: ConfigLocks<'a>,
@@ -76,7 +76,7 @@ pub(crate) struct Running<'a> {
 }
 
 impl<'a> Running<'a> {
-    pub(super) fn new(prepared: Prepared<'a>, init: Child, channel: Channel) -> Self {
+    pub(crate) fn new(prepared: Prepared<'a>, init: Child, channel: Channel) -> Self {
         let Prepared { plan, limiter, config_locks, stranger, enforced, warnings } = prepared;
         let mut running = Self {
             init,
@@ -102,12 +102,16 @@ impl<'a> Running<'a> {
         Refusals::new(self.plan, self.limiter.is_weak(Controller::Cpu))
     }
 
-    pub(super) fn tell(&self, to: Option<CallId>, message: &ToInit, fds: &[OwnedFd]) -> Result<()> {
+    pub(crate) fn tell(&self, to: Option<CallId>, message: &ToInit, fds: &[OwnedFd]) -> Result<()> {
         self.jobs.get(&to).map_or(Ok(()), |job| job.tell(message, fds))
     }
 
     pub(crate) fn order(&self, call: Option<CallId>, order: Order) -> Result<()> {
-        self.tell(call, &ToInit::Order(order), &[])
+        match order {
+            // The supervisor holds the terminal itself.
+            Order::Resize(_) => Ok(()),
+            _ => self.tell(call, &ToInit::Order(order), &[]),
+        }
     }
 
     /// Ends the sandbox without the reaper's help, at the cost of its account of CPU time.
@@ -129,7 +133,6 @@ impl<'a> Running<'a> {
         Ok(CallId(self.calls))
     }
 
-    /// Has what a finished call still writes read and dropped.
     pub(crate) fn discard_output(&self, call: CallId, sources: &[OwnedFd]) -> Result<()> {
         self.tell(Some(call), &ToInit::Discard, sources)
     }
@@ -200,7 +203,6 @@ impl<'a> Running<'a> {
         }
     }
 
-    /// When [`Self::tick`] is next due. Never, while the sandbox has no process to watch.
     pub(crate) fn next_tick(&self) -> Option<Instant> {
         self.watch.next_sample()
     }
@@ -212,24 +214,26 @@ impl<'a> Running<'a> {
         Ok(is_over.then_some(Event::OutOfMemory))
     }
 
-    /// The warnings of set-up, which the summary then lacks.
     pub(crate) fn take_warnings(&mut self) -> Vec<String> {
         self.jobs.get_mut(&None).map(|job| take(&mut job.warnings)).unwrap_or_default()
     }
 
-    /// Sums up a call, with whatever the background has been refused since the last one.
-    pub(crate) fn finish_call(&mut self, call: CallId, command_failed: bool) -> Result<Summary> {
+    /// With no call, sums up the time since the last summary.
+    pub(crate) fn finish_call(
+        &mut self,
+        call: Option<CallId>,
+        command_failed: bool,
+    ) -> Result<Summary> {
         let is_over = self.watch.sample_scratch_alone().step("measure the sandbox")?;
         let refused_forks =
             self.limiter.cgroups.counters().step("read the cgroup's counters")?.refused_forks;
-        let summary = self.summarise(Some(call), command_failed, refused_forks)?;
+        let summary = self.summarise(call, command_failed, refused_forks)?;
         self.jobs.retain(|_, job| !job.is_spent());
         self.watch.forget_peaks();
         self.config_locks = ConfigLocks::watch(self.plan);
         Ok(Summary { out_of_memory: summary.out_of_memory || is_over, ..summary })
     }
 
-    /// Waits for the last process, and removes what the run has made on the host.
     pub(crate) fn finish(mut self, command_failed: bool) -> Result<Summary> {
         let reaped = self.init.reap().step("wait for the sandbox")?;
         let is_over = self.watch.sample_scratch_alone().step("measure the sandbox")?;
@@ -273,6 +277,14 @@ impl<'a> Running<'a> {
         denials.extend(explained.unwrap_or(locked));
         warnings.extend(self.sentry.iter_mut().flat_map(Sentry::take_warnings));
         let (out_of_memory, enforced) = (self.is_out_of_memory()?, self.enforced.clone());
-        Ok(Summary { out_of_memory, usage, enforced, denials, warnings })
+        Ok(Summary {
+            out_of_memory,
+            usage,
+            enforced,
+            denials,
+            warnings,
+            failure: None,
+            is_cut_off: false,
+        })
     }
 }

@@ -25,13 +25,13 @@ use crate::{
 };
 
 /// The mounts that take something back from a grant.
-pub(super) fn posts(plan: &Plan) -> impl Iterator<Item = &Mount> {
+pub(crate) fn posts(plan: &Plan) -> impl Iterator<Item = &Mount> {
     plan.mounts.iter().filter(|mount| {
         matches!(mount.kind, MountKind::Mask) || mount.as_bind().is_some_and(|bind| bind.is_guard)
     })
 }
 
-pub(super) struct Sentry<'a> {
+pub(crate) struct Sentry<'a> {
     plan: &'a Plan,
     root: OwnedFd,
     empty: OwnedFd,
@@ -44,7 +44,7 @@ pub(super) struct Sentry<'a> {
 
 impl<'a> Sentry<'a> {
     /// What `init` opens for the sentry, in the order in which [`Self::new`] takes it.
-    pub(super) fn open_handles(proc: &OwnedFd, empty: OwnedFd) -> io::Result<[OwnedFd; 5]> {
+    pub(crate) fn open_handles(proc: &OwnedFd, empty: OwnedFd) -> io::Result<[OwnedFd; 5]> {
         let open = |path: &str| {
             rustix::fs::openat(proc, path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty())
         };
@@ -57,7 +57,7 @@ impl<'a> Sentry<'a> {
         ])
     }
 
-    pub(super) fn new(
+    pub(crate) fn new(
         plan: &'a Plan,
         [root, empty, user_namespace, mount_namespace, mountinfo]: [OwnedFd; 5],
     ) -> Self {
@@ -72,12 +72,12 @@ impl<'a> Sentry<'a> {
         }
     }
 
-    pub(super) fn alarm(&self) -> BorrowedFd<'_> {
+    pub(crate) fn alarm(&self) -> BorrowedFd<'_> {
         self.mountinfo.as_fd()
     }
 
     /// Mounts again where a mount has gone. If that fails, the run must end.
-    pub(super) fn check(&mut self) -> Result<()> {
+    pub(crate) fn check(&mut self) -> Result<()> {
         for post in posts(self.plan) {
             let path = post.target.display();
             if self
@@ -134,17 +134,17 @@ impl<'a> Sentry<'a> {
         }
     }
 
-    pub(super) fn has_restored(&self, path: &Path) -> bool {
+    pub(crate) fn has_restored(&self, path: &Path) -> bool {
         self.restored.contains(path)
     }
 
-    pub(super) fn take_warnings(&mut self) -> impl Iterator<Item = String> {
+    pub(crate) fn take_warnings(&mut self) -> impl Iterator<Item = String> {
         std::mem::take(&mut self.restored).into_iter().map(|path| {
             format!("{} was replaced during the run, and unprotected for a moment", path.display())
         })
     }
 }
 
-pub(super) fn miscounted(_: Vec<OwnedFd>) -> Error {
+pub(crate) fn miscounted(_: Vec<OwnedFd>) -> Error {
     Error::runtime("the sandbox's reaper sent the wrong number of descriptors")
 }

@@ -16,11 +16,11 @@ use crate::{
 };
 
 /// Each guarded configuration, with a watch on its directory for each of the two changes.
-pub(super) struct ConfigLocks<'a>(Vec<(&'a Path, [File; 2])>);
+pub(crate) struct ConfigLocks<'a>(Vec<(&'a Path, [File; 2])>);
 
 impl<'a> ConfigLocks<'a> {
     /// Watches what it can. Without a watch the guard still holds, and only goes unexplained.
-    pub(super) fn watch(plan: &'a Plan) -> Self {
+    pub(crate) fn watch(plan: &'a Plan) -> Self {
         let guards =
             plan.mounts.iter().filter_map(|mount| mount.as_bind()).filter(|bind| bind.is_guard);
         let watch = |config: &'a Path| {
@@ -37,7 +37,7 @@ impl<'a> ConfigLocks<'a> {
     }
 
     /// `was_replaced` tells of a configuration that git changed from outside, with success.
-    pub(super) fn denials(&self, was_replaced: impl Fn(&Path) -> bool) -> Vec<Denial> {
+    pub(crate) fn denials(&self, was_replaced: impl Fn(&Path) -> bool) -> Vec<Denial> {
         let fired: BTreeSet<_> =
             if self.0.is_empty() { BTreeSet::new() } else { dnotify::take_fired().collect() };
         let refused = self.0.iter().filter(|(config, watches)| {

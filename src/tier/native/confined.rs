@@ -29,7 +29,7 @@ use crate::{
     tier::{End, Stdio},
 };
 
-pub(super) struct Confined {
+pub(crate) struct Confined {
     pub command: Command,
     /// What the command needs in its environment to find the gateway.
     pub variables: Vec<String>,
@@ -41,7 +41,7 @@ pub(super) struct Confined {
 }
 
 /// Does `work` in a forked process, which tells of a failure and exits.
-pub(super) fn serve(channel: &Channel, work: impl FnOnce() -> Result<Infallible>) -> ! {
+pub(crate) fn serve(channel: &Channel, work: impl FnOnce() -> Result<Infallible>) -> ! {
     let Err(error) = work();
     // If this fails the supervisor is gone, and nobody is left to tell.
     let _ = channel.send(&FromInit::Failed(error));
@@ -57,7 +57,7 @@ impl Confined {
     }
 
     /// Starts the command on descriptors 0 to 2, and stays as its reaper.
-    pub(super) fn run(
+    pub(crate) fn run(
         self,
         post: Post,
         what: &Invocation,
@@ -101,7 +101,7 @@ impl Confined {
     }
 
     /// Stays, and forks a keeper for each call. It has no filter, since each call would inherit it.
-    pub(super) fn dispatch(mut self, channel: &Channel) -> Result<Infallible> {
+    pub(crate) fn dispatch(mut self, channel: &Channel) -> Result<Infallible> {
         self.close_others(3, channel).step("close the caller's descriptors")?;
         self.command.bind_us_to_cores()?;
         tell(channel, &FromInit::Started { warnings: std::mem::take(&mut self.warnings) })?;
@@ -139,7 +139,7 @@ impl Confined {
 }
 
 /// Puts the command's stdio on descriptors 0 to 2. Returns its terminal, if it has one.
-pub(super) fn install_stdio(
+pub(crate) fn install_stdio(
     stdio: Stdio,
     handles: &mut Vec<(Handle, OwnedFd)>,
 ) -> Result<Option<OwnedFd>> {

@@ -12,13 +12,13 @@ use crate::{
     plan::{Limits, Plan, Resource, Rlimit},
 };
 
-pub(super) struct Limiter {
+pub(crate) struct Limiter {
     pub cgroups: Cgroups,
     limits: Limits,
 }
 
 impl Limiter {
-    pub(super) fn new(
+    pub(crate) fn new(
         plan: &Plan,
         user: &HostUser,
         procfs: &Procfs,
@@ -62,15 +62,15 @@ impl Limiter {
         Ok(limiter)
     }
 
-    pub(super) fn pids(&self) -> u32 {
+    pub(crate) fn pids(&self) -> u32 {
         self.limits.pids
     }
 
-    pub(super) fn is_weak(&self, controller: Controller) -> bool {
+    pub(crate) fn is_weak(&self, controller: Controller) -> bool {
         self.cgroups.mechanism(controller).is_none()
     }
 
-    pub(super) fn mechanism(&self, controller: Controller) -> &'static str {
+    pub(crate) fn mechanism(&self, controller: Controller) -> &'static str {
         self.cgroups.mechanism(controller).unwrap_or(match controller {
             Controller::Memory => "watch",
             Controller::Cpu => "affinity",
@@ -79,12 +79,12 @@ impl Limiter {
     }
 
     /// The number of cores to which the command is bound, if that is its CPU limit.
-    pub(super) fn cores(&self) -> Option<u64> {
+    pub(crate) fn cores(&self) -> Option<u64> {
         self.is_weak(Controller::Cpu).then(|| self.limits.cpus.whole_cores())
     }
 
     /// The plan's resource limits, and `RLIMIT_NPROC` if that is the limit on processes.
-    pub(super) fn rlimits(&self, plan: &Plan) -> Vec<Rlimit> {
+    pub(crate) fn rlimits(&self, plan: &Plan) -> Vec<Rlimit> {
         let mut rlimits = plan.process.rlimits.clone();
         if self.is_weak(Controller::Pids) {
             // The kernel counts for each user namespace, in which the reaper is one more.

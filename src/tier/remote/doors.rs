@@ -1,0 +1,132 @@
+//! In a guest with no network: takes what arrives at the doors, for the line to carry.
+
+use std::{
+    collections::BTreeMap,
+    io::{self, Read, Write},
+    net::{SocketAddr, UdpSocket},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+};
+
+use rustix::{
+    event::{PollFd, PollFlags, Timespec, poll},
+    io::Errno,
+    net::{SocketFlags, accept_with, connect, sockopt},
+};
+
+use crate::{
+    net::{self, Arrival, Door},
+    sys::channel::Channel,
+};
+
+/// A flood of queries must not take every descriptor. Resolvers ask again.
+const MAX_QUERIES: usize = 128;
+
+#[derive(Clone, Copy)]
+pub(super) enum Token {
+    Listener(usize),
+    Datagrams,
+    Answer(u64),
+}
+
+/// A query that came as a datagram, and goes on as a stream.
+struct Query {
+    client: SocketAddr,
+    stream: UnixStream,
+    answer: Vec<u8>,
+}
+
+#[derive(Default)]
+pub(super) struct Doors {
+    listeners: Vec<(Door, OwnedFd)>,
+    datagrams: Option<UdpSocket>,
+    queries: BTreeMap<u64, Query>,
+    last_query: u64,
+    sockets: Option<Channel>,
+}
+
+impl Doors {
+    pub(super) fn add(&mut self, doors: Vec<(Door, OwnedFd)>) {
+        for (door, socket) in doors {
+            match door {
+                Door::DnsDatagrams => self.datagrams = Some(socket.into()),
+                Door::Sockets => self.sockets = Some(socket.into()),
+                _ => self.listeners.push((door, socket)),
+            }
+        }
+    }
+
+    pub(super) fn interests(&self) -> impl Iterator<Item = (Token, BorrowedFd<'_>)> {
+        let listeners = self.listeners.iter().enumerate();
+        listeners
+            .map(|(index, (_, socket))| (Token::Listener(index), socket.as_fd()))
+            .chain(self.datagrams.as_ref().map(|socket| (Token::Datagrams, socket.as_fd())))
+            .chain(
+                self.queries.iter().map(|(&id, query)| (Token::Answer(id), query.stream.as_fd())),
+            )
+    }
+
+    /// Returns a connection that is to be carried. A failure is that of one client alone.
+    pub(super) fn handle(&mut self, token: Token) -> Option<(Arrival, OwnedFd)> {
+        match token {
+            Token::Listener(index) => {
+                let (door, listener) = self.listeners.get(index)?;
+                let client = accept_with(listener, SocketFlags::CLOEXEC).ok()?;
+                let _ = sockopt::set_tcp_nodelay(&client, true);
+                Some((Arrival::at(*door, client.as_fd())?, client))
+            }
+            Token::Datagrams => self.ask().ok().map(|stream| (Arrival::Dns, stream.into())),
+            Token::Answer(id) => {
+                self.answer(id);
+                None
+            }
+        }
+    }
+
+    fn ask(&mut self) -> io::Result<UnixStream> {
+        let mut message = [0; 4096];
+        let (length, client) =
+            self.datagrams.as_ref().ok_or(Errno::BADF)?.recv_from(&mut message)?;
+        if self.queries.len() == MAX_QUERIES {
+            self.queries.pop_first();
+        }
+        let (mut stream, carried) = UnixStream::pair()?;
+        let prefix = u16::try_from(length).map_err(io::Error::other)?.to_be_bytes();
+        stream.write_all(&[&prefix, &message[..length]].concat())?;
+        self.last_query += 1;
+        self.queries.insert(self.last_query, Query { client, stream, answer: Vec::new() });
+        Ok(carried)
+    }
+
+    fn answer(&mut self, id: u64) -> Option<()> {
+        let (mut query, mut chunk) = (self.queries.remove(&id)?, [0; 4096]);
+        let count = query.stream.read(&mut chunk).ok().filter(|&count| count > 0)?;
+        query.answer.extend(&chunk[..count]);
+        let whole = query.answer.split_first_chunk();
+        match whole.and_then(|(length, rest)| rest.get(..u16::from_be_bytes(*length).into())) {
+            Some(message) => self.datagrams.as_ref()?.send_to(message, query.client).ok().map(drop),
+            None => self.queries.insert(id, query).map(drop),
+        }
+    }
+
+    /// A connection to `port` inside, if something listens there.
+    pub(super) fn connect(&self, port: u16) -> Option<OwnedFd> {
+        // On the loopback, only a server with a full queue keeps a client waiting.
+        const PATIENCE: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000_000 };
+        net::LOOPBACKS.into_iter().find_map(|address| {
+            let socket =
+                net::inside::borrow_socket(self.sockets.as_ref()?, address.is_ipv6()).ok()?;
+            if !matches!(
+                connect(&socket, &SocketAddr::new(address, port)),
+                Ok(()) | Err(Errno::INPROGRESS)
+            ) {
+                return None;
+            }
+            poll(&mut [PollFd::new(&socket, PollFlags::OUT)], Some(&PATIENCE)).ok()?;
+            let _ = sockopt::set_tcp_nodelay(&socket, true);
+            sockopt::socket_error(&socket).ok()?.ok().map(|()| socket)
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! What a supervisor and its guest say to each other. Both are the same program.
+
+use std::{path::PathBuf, time::Duration};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{
+    changes::transfer::Item,
+    error::{Error, Result},
+    net::Arrival,
+    plan::{
+        Bind, Capabilities, Ids, Invocation, Label, Limits, Mount, Namespace, Network,
+        NetworkLevel, Period, Plan, Process, Published, Recording, Rlimit, Seccomp,
+    },
+    report::{Denial, Enforced},
+    text,
+    tier::{CallId, End, Order, TerminalSettings, Usage},
+};
+
+/// The longest message to a guest, which may hold a command line and a bundle of certificates.
+pub(super) const MAX_TO_GUEST: usize = 32 << 20;
+pub(crate) const MAX_FROM_GUEST: usize = 256 << 10;
+
+/// The streams of a command's stdio.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Wiring {
+    /// stdout and stderr may be one stream.
+    Pipes([u32; 3]),
+    /// Attached once the command has started.
+    Terminal(u32, TerminalSettings),
+}
+
+impl Wiring {
+    pub(super) fn outputs(&self) -> &[u32] {
+        match self {
+            Self::Pipes([_, outputs @ ..]) => outputs,
+            Self::Terminal(stream, _) => std::slice::from_ref(stream),
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum ToGuest {
+    /// Of a change set that is being continued. These come first.
+    Change(Item),
+    Launch {
+        blueprint: Box<Blueprint>,
+        wiring: Wiring,
+        expiry: Duration,
+    },
+    Call {
+        id: CallId,
+        invocation: Invocation,
+        wiring: Wiring,
+        expiry: Duration,
+    },
+    Order(Option<CallId>, Order),
+    /// A connection to a published port.
+    Connect {
+        stream: u32,
+        port: u16,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum FromGuest {
+    Started(Option<CallId>),
+    Stopped(Option<CallId>),
+    Ended(Option<CallId>, End),
+    Expired(Option<CallId>),
+    OutOfMemory,
+    Failed(Option<CallId>, Error),
+    /// Comes once the output and the changes have been delivered.
+    Over(Option<CallId>, Box<Account>),
+    Change(Item),
+    Arrived {
+        stream: u32,
+        arrival: Arrival,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Account {
+    pub out_of_memory: bool,
+    pub usage: Usage,
+    pub enforced: Enforced,
+    pub denials: Vec<Denial>,
+    pub warnings: Vec<String>,
+}
+
+/// As much of a plan as a guest needs. It has no rule of the network and no secret.
+#[derive(Serialize, Deserialize)]
+pub(in crate::tier) struct Blueprint {
+    invocation: Invocation,
+    user: Ids,
+    capabilities: u64,
+    rlimits: Vec<Rlimit>,
+    hostname: String,
+    limits: Limits,
+    lifetime: Option<Period>,
+    seccomp: Seccomp,
+    strict: bool,
+    level: NetworkLevel,
+    host_ports: Vec<u16>,
+    publish: Vec<Published>,
+    /// With the sources that they have in the guest.
+    pub mounts: Vec<Mount>,
+    pub change_set: Option<GuestSet>,
+}
+
+/// Where in the guest a copy-on-write workspace is, and the directory of its set.
+#[derive(Serialize, Deserialize)]
+pub(in crate::tier) struct GuestSet {
+    #[serde(with = "text::os")]
+    pub workspace: PathBuf,
+    pub directory: Bind,
+}
+
+impl Blueprint {
+    /// One that has no mounts yet.
+    pub(in crate::tier) fn of(plan: &Plan) -> Self {
+        let Plan { process, network, .. } = plan;
+        Self {
+            invocation: process.invocation(),
+            user: process.user,
+            capabilities: process.capabilities.bounding,
+            rlimits: process.rlimits.clone(),
+            hostname: plan.hostname.clone(),
+            limits: plan.limits,
+            lifetime: plan.lifetime,
+            seccomp: plan.seccomp.clone(),
+            strict: plan.strict,
+            level: network.level,
+            host_ports: network.host_ports.clone(),
+            publish: network.publish.clone(),
+            mounts: Vec::new(),
+            change_set: None,
+        }
+    }
+
+    pub(super) fn into_plan(self) -> Result<Plan> {
+        let Invocation { args, env, cwd } = self.invocation;
+        let capabilities = Capabilities::uniform(self.capabilities);
+        let process = Process {
+            args,
+            env,
+            cwd,
+            user: self.user,
+            capabilities,
+            rlimits: self.rlimits,
+            ..Process::default()
+        };
+        let name = Label::generate()?;
+        let recording = self
+            .change_set
+            .map(|GuestSet { workspace, directory }| Recording::new(name, workspace, directory));
+        let (level, host_ports, publish) = (self.level, self.host_ports, self.publish);
+        Ok(Plan {
+            strict: self.strict,
+            lifetime: self.lifetime,
+            namespaces: Namespace::OF_A_SANDBOX.into(),
+            hostname: self.hostname,
+            mounts: self.mounts,
+            recording,
+            seccomp: self.seccomp,
+            network: Network { level, host_ports, publish, ..Network::default() },
+            ..Plan::bare(process, self.limits)
+        })
+    }
+}

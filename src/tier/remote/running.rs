@@ -1,0 +1,439 @@
+//! The supervisor's hold on a guest. Nothing that the guest sends is trusted.
+
+use std::{
+    collections::BTreeMap,
+    io,
+    mem::take,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::net::{UnixListener, UnixStream},
+    },
+    time::{Duration, Instant},
+};
+
+use rustix::{event::PollFlags, fs::fstat};
+
+use super::{
+    Line, Machine, distrust,
+    frame::violation,
+    mux::{Flow, Mux, Received, Token},
+    protocol::{Account, Blueprint, FromGuest, MAX_FROM_GUEST, ToGuest, Wiring},
+};
+use crate::{
+    changes::transfer::{Exporter, Importer, Piece},
+    error::{Error, Result, Step},
+    net::{Arrival, Door},
+    plan::{FileId, Plan},
+    sys::channel::Channel,
+    tier::{Call, CallId, Event, News, Order, Stdio, Summary, native},
+};
+
+const MAX_STREAMS: usize = 1024;
+
+/// How long a runtime whose guest has gone gets to exit, and so to say why.
+const TIME_TO_EXPLAIN: Duration = Duration::from_secs(2);
+
+/// Changes that arrive no further apart than this are still being delivered.
+const DELIVERY_PAUSE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Source {
+    Runtime(native::Source),
+    Log,
+    Listener,
+    Line(Token),
+    Gateway,
+}
+
+/// A command, or the sandbox itself, until its result has been given.
+struct Job {
+    /// The streams on which its output comes.
+    outputs: Vec<u32>,
+    has_terminal: bool,
+    has_started: bool,
+    account: Option<Account>,
+}
+
+/// What is to be sent once there is a line.
+struct Launch {
+    blueprint: Box<Blueprint>,
+    stdio: Stdio,
+    expiry: Instant,
+    earlier_changes: Option<Exporter>,
+}
+
+pub(crate) struct Running<'a> {
+    machine: Machine<'a>,
+    has_runtime_started: bool,
+    listener: Option<UnixListener>,
+    mux: Option<Mux>,
+    launch: Option<Launch>,
+    jobs: BTreeMap<Option<CallId>, Job>,
+    calls: u64,
+    doors: Vec<(Door, OwnedFd)>,
+    /// On which connections are carried to and from the gateway.
+    gateway: Option<Channel>,
+    importer: Option<Importer>,
+    last_change: Option<Instant>,
+    /// When the runtime is killed, now that the line has closed.
+    give_up: Option<Instant>,
+    is_destroyed: bool,
+    warnings: Vec<String>,
+}
+
+impl<'a> Running<'a> {
+    pub(in crate::tier) fn new(
+        machine: Machine<'a>,
+        line: Line,
+        blueprint: Blueprint,
+        stdio: Stdio,
+        expiry: Instant,
+    ) -> Result<Self> {
+        let launch =
+            Launch { blueprint: Box::new(blueprint), stdio, expiry, earlier_changes: None };
+        let mut running = Self {
+            machine,
+            has_runtime_started: false,
+            listener: None,
+            mux: None,
+            launch: Some(launch),
+            jobs: BTreeMap::new(),
+            calls: 0,
+            doors: Vec::new(),
+            gateway: None,
+            importer: None,
+            last_change: None,
+            give_up: None,
+            is_destroyed: false,
+            warnings: Vec::new(),
+        };
+        match line {
+            Line::Open(ends) => running.open(ends).step("open the line to the guest")?,
+            Line::Awaited(listener) => running.listener = Some(listener),
+        }
+        Ok(running)
+    }
+
+    /// For a guest that has neither the host's files nor its network: its changes and connections
+    /// go over the line. `room` bounds the changes, in bytes.
+    pub(in crate::tier) fn carrying(mut self, plan: &Plan, room: u64) -> Result<Self> {
+        if let (Some(recording), Some(launch)) = (&plan.recording, &mut self.launch) {
+            let upper = recording.upper();
+            let owner = recording.directory.owner;
+            self.importer = Some(Importer::new(&upper, owner, room).step("open the change set")?);
+            launch.earlier_changes = Some(Exporter::new(&upper).step("read the change set")?);
+        }
+        if plan.network.needs_gateway() {
+            let (ours, gateways) = Channel::pair().step("create a socket pair")?;
+            ours.bound_waits(Duration::from_secs(1)).step("create a socket pair")?;
+            self.doors.push((Door::Carried, gateways.into()));
+            self.gateway = Some(ours);
+        }
+        Ok(self)
+    }
+
+    pub(in crate::tier) fn warning_of(self, warnings: Vec<String>) -> Self {
+        Self { warnings, ..self }
+    }
+
+    fn open(&mut self, ends: [OwnedFd; 2]) -> io::Result<()> {
+        self.mux = Some(Mux::new(ends, 0, MAX_FROM_GUEST)?);
+        Ok(())
+    }
+
+    fn mux(&mut self) -> io::Result<&mut Mux> {
+        self.mux.as_mut().ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+
+    pub(crate) fn order(&mut self, call: Option<CallId>, order: Order) -> Result<()> {
+        if self.jobs.get(&None).is_some_and(|job| job.has_started) {
+            return self
+                .mux()
+                .and_then(|mux| mux.send(&ToGuest::Order(call, order)))
+                .step("reach the guest");
+        }
+        // Nothing runs yet that could be told.
+        if matches!(order, Order::Kill) {
+            self.destroy();
+        }
+        Ok(())
+    }
+
+    pub(crate) fn destroy(&mut self) {
+        self.is_destroyed = true;
+        self.machine.runtime.destroy();
+    }
+
+    pub(crate) fn is_delivering(&self) -> bool {
+        self.last_change.is_some_and(|last| last.elapsed() < DELIVERY_PAUSE)
+    }
+
+    fn wire(&mut self, call: Option<CallId>, stdio: Stdio) -> io::Result<Wiring> {
+        let mux = self.mux()?;
+        let wiring = match stdio {
+            Stdio::Terminal(settings) => Wiring::Terminal(mux.new_stream(), settings),
+            Stdio::Pipes([input, output, errors]) => {
+                // One stream keeps the two in order.
+                let is_shared = FileId::from(&fstat(&output)?) == FileId::from(&fstat(&errors)?);
+                let mut attach = |fd, flow| {
+                    let id = mux.new_stream();
+                    mux.attach(id, fd, flow).map(|()| id)
+                };
+                let (input, output) =
+                    (attach(input, Flow::Sends)?, attach(output, Flow::Receives)?);
+                Wiring::Pipes([
+                    input,
+                    output,
+                    if is_shared { output } else { attach(errors, Flow::Receives)? },
+                ])
+            }
+        };
+        let has_terminal = matches!(wiring, Wiring::Terminal(..));
+        let outputs = wiring.outputs().to_vec();
+        self.jobs.insert(call, Job { outputs, has_terminal, has_started: false, account: None });
+        Ok(wiring)
+    }
+
+    pub(crate) fn start_call(
+        &mut self,
+        Call { invocation, stdio, expiry }: Call,
+    ) -> Result<CallId> {
+        self.calls += 1;
+        let id = CallId(self.calls);
+        let wiring = self.wire(Some(id), stdio).step("reach the guest")?;
+        let call = ToGuest::Call { id, invocation, wiring, expiry };
+        self.mux().and_then(|mux| mux.send(&call)).map(|()| id).step("reach the guest")
+    }
+
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
+        let runtime = self.machine.runtime.sources();
+        let log = self.machine.log_source.as_ref().map(|log| (Source::Log, log.as_fd()));
+        // Not before the runtime's own start has been heard of, since that brings the doors.
+        let listener = self.listener.as_ref().filter(|_| self.has_runtime_started);
+        let line = self.mux.iter().filter(|_| self.has_runtime_started).flat_map(Mux::interests);
+        let others = log
+            .into_iter()
+            .chain(listener.map(|listener| (Source::Listener, listener.as_fd())))
+            .chain(self.gateway.as_ref().map(|gateway| (Source::Gateway, gateway.as_fd())));
+        line.map(|(token, fd, flags)| (Source::Line(token), fd, flags))
+            .chain(others.map(|(source, fd)| (source, fd, PollFlags::IN)))
+            .chain(runtime.map(|(source, fd, flags)| (Source::Runtime(source), fd, flags)))
+    }
+
+    pub(crate) fn handle(&mut self, source: Source, ready: PollFlags) -> Vec<News> {
+        let mut news = Vec::new();
+        let done = match source {
+            Source::Runtime(source) => {
+                let event = self.machine.runtime.handle(source, ready).transpose();
+                news.extend(event.and_then(|event| self.on_runtime(event)).map(|it| (None, it)));
+                Ok(())
+            }
+            Source::Log => {
+                self.machine.read_log();
+                Ok(())
+            }
+            Source::Listener => self.accept(),
+            Source::Gateway => self.publish(),
+            Source::Line(token) => self.hear(token, &mut news),
+        };
+        if let Err(cause) = done.and_then(|()| self.send_launch()) {
+            news.push((None, Err(Error::runtime("cannot go on with the guest").caused_by(cause))));
+        }
+        news
+    }
+
+    fn on_runtime(&mut self, event: Result<Event>) -> Option<Result<Event>> {
+        match event {
+            Ok(Event::Started { doors, .. }) => {
+                self.has_runtime_started = true;
+                self.doors.extend(doors);
+            }
+            Ok(Event::Ended(end)) => self.machine.end = Some(end),
+            Ok(Event::Stopped) => {}
+            other => return Some(other),
+        }
+        None
+    }
+
+    fn accept(&mut self) -> io::Result<()> {
+        let Some(listener) = self.listener.take() else { return Ok(()) };
+        let line = OwnedFd::from(listener.accept()?.0);
+        self.open([line.try_clone()?, line])
+    }
+
+    fn send_launch(&mut self) -> io::Result<()> {
+        let (Some(mux), Some(launch)) = (&mut self.mux, &mut self.launch) else { return Ok(()) };
+        while let Some(exporter) = &mut launch.earlier_changes {
+            if !mux.has_room() {
+                return Ok(());
+            }
+            match exporter.next()? {
+                Some(Piece::Item(item)) => mux.send(&ToGuest::Change(item))?,
+                Some(Piece::Content(bytes)) => mux.send_bulk(&bytes),
+                None => launch.earlier_changes = None,
+            }
+        }
+        let Some(Launch { blueprint, stdio, expiry, .. }) = self.launch.take() else {
+            return Ok(());
+        };
+        let wiring = self.wire(None, stdio)?;
+        let expiry = expiry.saturating_duration_since(Instant::now());
+        self.mux()?.send(&ToGuest::Launch { blueprint, wiring, expiry })
+    }
+
+    /// Carries a connection to a published port.
+    fn publish(&mut self) -> io::Result<()> {
+        // The supervisor hears of the gateway's end by itself.
+        let heard = self.gateway.as_ref().and_then(|gateway| gateway.receive_with().ok()?);
+        let Some((port, Some(socket))) = heard.map(|(port, mut fds)| (port, fds.pop())) else {
+            self.gateway = None;
+            return Ok(());
+        };
+        let mux = self.mux()?;
+        let stream = mux.new_stream();
+        mux.attach(stream, socket, Flow::Both)?;
+        mux.send(&ToGuest::Connect { stream, port })
+    }
+
+    fn hear(&mut self, token: Token, news: &mut Vec<News>) -> io::Result<()> {
+        self.mux()?.handle(token);
+        while let Some(received) = self.mux()?.next()? {
+            match received {
+                Received::Message(json) => {
+                    let message = serde_json::from_slice(&json);
+                    news.extend(
+                        self.on_message(message.map_err(|_| violation("a message is malformed"))?)?,
+                    )
+                }
+                Received::Bulk(bytes) => self.importer()?.write(&bytes)?,
+                Received::Closed => self.give_up = Some(Instant::now() + TIME_TO_EXPLAIN),
+            }
+        }
+        Ok(())
+    }
+
+    fn importer(&mut self) -> io::Result<&mut Importer> {
+        self.last_change = Some(Instant::now());
+        self.importer.as_mut().ok_or_else(|| violation("changes came for a read-only workspace"))
+    }
+
+    fn on_message(&mut self, message: FromGuest) -> io::Result<Option<News>> {
+        let (call, event) = match message {
+            FromGuest::Change(item) => return self.importer()?.add(item).map(|()| None),
+            FromGuest::Arrived { stream, arrival } => {
+                return self.carry(stream, arrival).map(|()| None);
+            }
+            FromGuest::OutOfMemory => return Ok(Some((None, Ok(Event::OutOfMemory)))),
+            FromGuest::Started(call) => return self.on_started(call),
+            FromGuest::Stopped(call) => (call, Ok(Event::Stopped)),
+            FromGuest::Ended(call, end) => (call, Ok(Event::Ended(distrust::end(end)?))),
+            FromGuest::Expired(call) => (call, Ok(Event::Expired)),
+            FromGuest::Failed(call, error) => {
+                let has_started = self.jobs.get(&call).is_some_and(|job| job.has_started);
+                (call, Err(distrust::error(&error, has_started)))
+            }
+            FromGuest::Over(call, account) => {
+                if let Some(job) = self.jobs.get_mut(&call) {
+                    job.account = Some(distrust::account(*account));
+                }
+                // It has nothing more to say, and this is quicker than its own way down.
+                if call.is_none() {
+                    self.destroy();
+                    return Ok(None);
+                }
+                (call, Ok(Event::Gone))
+            }
+        };
+        Ok(self.jobs.contains_key(&call).then_some((call, event)))
+    }
+
+    fn on_started(&mut self, call: Option<CallId>) -> io::Result<Option<News>> {
+        let Some(job) = self.jobs.get_mut(&call).filter(|job| !job.has_started) else {
+            return Ok(None);
+        };
+        job.has_started = true;
+        let mut terminal = None;
+        if let Some(&stream) = job.outputs.first().filter(|_| job.has_terminal) {
+            let (ours, theirs) = UnixStream::pair()?;
+            self.mux()?.attach(stream, ours.into(), Flow::Both)?;
+            terminal = Some(theirs.into());
+        }
+        self.machine.boundary.on_contact();
+        let doors = if call.is_none() { take(&mut self.doors) } else { Vec::new() };
+        Ok(Some((call, Ok(Event::Started { terminal, doors }))))
+    }
+
+    /// Hands the gateway a connection of the guest's. That decides on it as on any other.
+    fn carry(&mut self, stream: u32, arrival: Arrival) -> io::Result<()> {
+        let (Some(gateway), Some(mux), 1) = (&self.gateway, &mut self.mux, stream % 2) else {
+            return Err(violation("a connection came that nothing expects"));
+        };
+        let pair = UnixStream::pair().ok().filter(|_| mux.stream_count() < MAX_STREAMS);
+        match pair.filter(|(_, theirs)| gateway.send_with(&arrival, &[theirs.as_fd()]).is_ok()) {
+            Some((ours, _)) => mux.attach(stream, ours.into(), Flow::Both),
+            None => {
+                mux.reset(stream);
+                Ok(())
+            }
+        }
+    }
+
+    pub(crate) fn check_mounts(&mut self) -> Result<()> {
+        self.machine.runtime.check_mounts()
+    }
+
+    pub(crate) fn next_tick(&self) -> Option<Instant> {
+        self.machine.runtime.next_tick().into_iter().chain(self.give_up).min()
+    }
+
+    pub(crate) fn tick(&mut self) -> Result<Option<Event>> {
+        if self.give_up.take_if(|at| *at <= Instant::now()).is_some() {
+            self.machine.runtime.destroy();
+        }
+        self.machine.runtime.tick()
+    }
+
+    pub(crate) fn take_warnings(&mut self) -> Vec<String> {
+        [take(&mut self.warnings), self.machine.runtime.take_warnings()].concat()
+    }
+
+    /// Ends the job's streams. Returns what the guest has said of it, and whether output was lost.
+    fn close(&mut self, call: Option<CallId>) -> (Option<Account>, bool) {
+        let (Some(job), Some(mux)) = (self.jobs.remove(&call), &mut self.mux) else {
+            return (None, false);
+        };
+        let is_stalled = job.outputs.iter().any(|&stream| mux.is_stalled(stream));
+        job.outputs.iter().for_each(|&stream| mux.reset(stream));
+        let is_cut_off = is_stalled || job.has_started && job.account.is_none();
+        (job.account, is_cut_off)
+    }
+
+    pub(crate) fn finish_call(&mut self, call: CallId, command_failed: bool) -> Result<Summary> {
+        let (account, is_cut_off) = self.close(Some(call));
+        let outer = self.machine.runtime.finish_call(None, command_failed)?;
+        Ok(Summary { is_cut_off, ..merge(&*self.machine.boundary, outer, account) })
+    }
+
+    pub(crate) fn finish(mut self, command_failed: bool) -> Result<Summary> {
+        let has_started = self.jobs.get(&None).is_some_and(|job| job.has_started);
+        let (account, is_cut_off) = self.close(None);
+        let failure = (!self.is_destroyed).then(|| self.machine.failure(has_started));
+        let Machine { runtime, boundary, .. } = self.machine;
+        let mut summary = merge(&*boundary, runtime.finish(command_failed)?, account);
+        summary.warnings.splice(..0, self.warnings);
+        Ok(Summary { failure, is_cut_off, ..summary })
+    }
+}
+
+fn merge(boundary: &dyn super::Boundary, mut outer: Summary, inner: Option<Account>) -> Summary {
+    outer.enforced = boundary.enforced(outer.enforced, inner.as_ref().map(|inner| &inner.enforced));
+    let Some(Account { out_of_memory, usage, denials, warnings, .. }) = inner else { return outer };
+    outer.out_of_memory |= out_of_memory;
+    outer.usage.cpu_time = outer.usage.cpu_time.max(usage.cpu_time);
+    if usage.peak_memory > 0 {
+        outer.usage.peak_memory = usage.peak_memory;
+    }
+    outer.denials.extend(denials);
+    outer.warnings.extend(warnings);
+    outer
+}
