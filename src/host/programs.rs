@@ -6,7 +6,8 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::Host;
+use super::{Host, paths};
+use crate::error::{Error, Result, Step};
 
 pub(crate) const STANDARD_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -18,6 +19,30 @@ pub(crate) fn is_executable(path: &Path) -> bool {
 /// The first on `PATH`, or in the standard directories. Not one in the workspace, which a command
 /// may have put there, nor a version manager's shim, which needs the manager.
 pub(crate) fn find(name: &str, host: &Host) -> Option<PathBuf> {
+    let callers = env::var_os("PATH").unwrap_or_default();
+    find_in(env::split_paths(&callers).chain(STANDARD_PATH.map(PathBuf::from)), name, host)
+}
+
+/// The real path of a runtime that a tier needs: the one that `variable` names, or the first on
+/// `PATH` outside the workspace.
+pub(crate) fn helper(name: &str, variable: &str, host: &Host) -> Result<Option<PathBuf>> {
+    let program = match env::var_os(variable).filter(|value| !value.is_empty()).map(PathBuf::from) {
+        Some(chosen) if chosen.is_absolute() && is_executable(&chosen) => Some(chosen),
+        Some(chosen) => {
+            let message = format!("{variable} is {}, which is no program", chosen.display());
+            return Err(
+                Error::setup(message).with_remedy(format!("set it to the absolute path of {name}"))
+            );
+        }
+        None => match env::var_os("PATH") {
+            Some(callers) => find_in(env::split_paths(&callers), name, host),
+            None => find(name, host),
+        },
+    };
+    program.map(|program| paths::real(&program).step(format_args!("find {name}"))).transpose()
+}
+
+fn find_in(dirs: impl Iterator<Item = PathBuf>, name: &str, host: &Host) -> Option<PathBuf> {
     let is_system =
         |dir: &Path| STANDARD_PATH.iter().any(|standard| Path::new(standard).starts_with(dir));
     let workspace =
@@ -25,11 +50,9 @@ pub(crate) fn find(name: &str, host: &Host) -> Option<PathBuf> {
     let is_outside = |dir: &Path| {
         workspace.is_none_or(|workspace| {
             !dir.starts_with(workspace)
-                && super::paths::real(dir).is_ok_and(|real| !real.starts_with(workspace))
+                && paths::real(dir).is_ok_and(|real| !real.starts_with(workspace))
         })
     };
-    let callers = env::var_os("PATH").unwrap_or_default();
-    let dirs = env::split_paths(&callers).chain(STANDARD_PATH.map(PathBuf::from));
     let mut dirs = dirs.filter(|dir| dir.is_absolute() && !dir.ends_with("shims"));
     dirs.find_map(|dir| {
         Some(dir.join(name)).filter(|program| is_executable(program) && is_outside(&dir))
