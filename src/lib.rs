@@ -20,6 +20,7 @@ mod changes;
 #[doc(hidden)]
 pub mod cli;
 mod confine;
+mod doctor;
 mod error;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]

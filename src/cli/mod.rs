@@ -2,6 +2,7 @@
 
 mod changes;
 mod docker;
+mod doctor;
 mod exec;
 mod image;
 mod learn;
@@ -56,6 +57,10 @@ enum Command {
     /// List, show, check and learn policies
     #[command(subcommand)]
     Policy(policy::Command),
+    /// Say which tier a job calls for, and whether this host can run it
+    Recommend(doctor::Recommend),
+    /// Try each tier and layer, and say how to get those that do not work
+    Doctor(doctor::Doctor),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -87,6 +92,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Mcp(mcp) => mcp.run(),
         Command::Image(image) => image.run(),
         Command::Policy(policy) => policy.run(),
+        Command::Recommend(recommend) => recommend.run(),
+        Command::Doctor(doctor) => doctor.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "agentbox", &mut script);

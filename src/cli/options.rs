@@ -22,6 +22,7 @@ use crate::{
     policy::{
         CallOptions, Layers, Settings, file,
         network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
+        trust::{BlastRadius, Trust},
         values::{
             Capability, Count, EnvVar, FromOs, Pull, Scratch, Syscall, Tool, Ulimit, User,
             UserPath, Volume, Workspace,
@@ -46,6 +47,12 @@ pub(super) struct Options {
     /// The kind of boundary: process, container, gvisor or firecracker [default: container]
     #[arg(long)]
     tier: Option<Tier>,
+    /// With --blast-radius, picks the tier: high, medium or low
+    #[arg(long, value_name = "LEVEL")]
+    trust: Option<Trust>,
+    /// How much damage a failure can do: low or high
+    #[arg(long, value_name = "SIZE")]
+    blast_radius: Option<BlastRadius>,
     /// Refuse to run unless every layer has its first-choice mechanism
     #[arg(long)]
     strict: bool,
@@ -325,6 +332,8 @@ impl Options {
         let Self { files, network, limits, process, docker, .. } = self;
         let mut settings = Settings {
             tier: self.tier,
+            trust: self.trust,
+            blast_radius: self.blast_radius,
             strict: self.strict.then_some(true),
             explain: self.explain.then_some(true),
             image: files.image,

@@ -234,6 +234,12 @@ fn write_maps(procfs: &Procfs, process: &str, uids: &str, gids: &str) -> io::Res
 }
 
 impl HostUser {
+    /// For the kernel's own root, who can become any user.
+    pub(crate) fn unprivileged() -> Self {
+        let ids = Ids { uid: UNPRIVILEGED_IDS[0], gid: UNPRIVILEGED_IDS[0] };
+        Self { role: Role::Unprivileged, ids, is_real_root: false, trees: Vec::new() }
+    }
+
     /// Only a privileged parent can map ids other than the caller's own.
     pub(crate) fn is_mapped_by_parent(&self) -> bool {
         self.role != Role::Caller

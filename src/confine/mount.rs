@@ -77,7 +77,7 @@ pub(super) fn clone_device(node: impl AsFd) -> io::Result<OwnedFd> {
 }
 
 /// A detached copy of a bind's source, if that is still the file that the plan checked.
-pub(super) fn clone_source(bind: &Bind) -> Result<OwnedFd> {
+pub(crate) fn clone_source(bind: &Bind) -> Result<OwnedFd> {
     let path = bind.source.display();
     let source = open_exact(&bind.source).step(format_args!("open {path}"))?;
     if let Some(checked) = bind.checked
@@ -92,7 +92,7 @@ pub(super) fn clone_source(bind: &Bind) -> Result<OwnedFd> {
 }
 
 /// Makes a tree inert, private and perhaps read-only, to its last submount.
-pub(super) fn restrict(
+pub(crate) fn restrict(
     tree: BorrowedFd,
     access: Access,
     id_map: Option<BorrowedFd>,

@@ -10,6 +10,7 @@ mod resolve;
 mod schema;
 mod settings;
 mod table;
+pub(crate) mod trust;
 pub(crate) mod values;
 
 use std::{ffi::OsStr, path::PathBuf, sync::Arc};
@@ -18,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use self::values::{FromOs, UserPath};
 pub(crate) use self::{
-    resolve::{call::CallOptions, create_output, plan, plan_to_run},
+    resolve::{call::CallOptions, create_output, no_core_dumps, plan, plan_to_run},
     schema::schema,
     settings::Settings,
 };

@@ -5,6 +5,7 @@ use serde_json::{Map, Value, json};
 use super::{
     Settings,
     network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
+    trust::{BlastRadius, Trust},
     values::{
         Capability, Count, EnvVar, Pull, Scratch, Syscall, Tool, Ulimit, User, UserPath, Version,
         Volume, Workspace,
@@ -66,6 +67,8 @@ describe! {
     User, Port, PortMapping => { "type": ["string", "integer"] };
     Version => { "const": 1 };
     Tier => { "enum": Tier::WORDS };
+    Trust => { "enum": Trust::WORDS };
+    BlastRadius => { "enum": BlastRadius::WORDS };
     Workspace => { "enum": Workspace::WORDS };
     NetworkLevel => { "enum": NetworkLevel::WORDS };
     Size => { "type": ["string", "integer"], "pattern": "^[0-9.]+ *([kKmMgGtT][iI]?)?[bB]?$", "minimum": 1 };

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::{
     network_values::{PinnedHost, Port, PortMapping, Resolver, Rules, SecretFor, WholeHost},
     table::{Stack, table},
+    trust::{self, BlastRadius, Trust},
     values::{
         Capability, Count, EnvVar, Pull, Scratch, Syscall, Tool, Ulimit, User, UserPath, Version,
         Volume, Workspace,
@@ -26,6 +27,10 @@ table! {
         extends: Option<String>,
         /// The kind of boundary around the command.
         tier: Option<Tier>,
+        /// How far the agent's inputs are trusted. With `blast_radius`, it picks the weakest tier.
+        trust: Option<Trust>,
+        /// How much damage a failure can do.
+        blast_radius: Option<BlastRadius>,
         /// Refuse to run unless every layer has its first-choice mechanism.
         strict: Option<bool>,
         /// Observe refused accesses to files too, at some cost in speed.
@@ -147,7 +152,8 @@ table! {
 
 impl Settings {
     /// These settings, with the defaults filling what they leave open.
-    pub(crate) fn with_defaults(self) -> Result<Self> {
+    pub(crate) fn with_defaults(mut self) -> Result<Self> {
+        self.tier = trust::tier_of(&self)?;
         let mut defaults = super::file::defaults()?;
         defaults.description.take_if(|_| !self.is_unset());
         Ok(defaults.under(self))
@@ -160,6 +166,8 @@ impl Settings {
         let replaced: BTreeSet<_> =
             top.filesystem.tmpfs.iter().map(|scratch| &scratch.target.0).collect();
         self.filesystem.tmpfs.retain(|scratch| !replaced.contains(&scratch.target.0));
+        // The matrix picks a tier too.
+        self.tier.take_if(|_| top.trust.is_some() || top.blast_radius.is_some());
         // Each names the root, so the upper replaces the lower.
         self.image.take_if(|_| !top.tools.is_empty());
         self.tools.retain(|_| top.image.is_none());

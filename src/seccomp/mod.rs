@@ -108,6 +108,13 @@ pub(crate) fn with_listener(mut program: Program, extras: &Extras) -> Program {
     program
 }
 
+/// For a runtime that confines itself, and needs what the floor refuses in order to.
+pub(crate) fn none() -> Program {
+    let mut program = Program::from_bytes(&[]);
+    program.decide_rest(Verdict::Allow);
+    program
+}
+
 /// What a reaper does besides reaping.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Duties {

@@ -20,6 +20,7 @@ pub(crate) mod process;
 pub(crate) mod security;
 pub(crate) mod signal;
 pub(crate) mod trace;
+pub(crate) mod vsock;
 
 use std::io;
 

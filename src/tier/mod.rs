@@ -3,6 +3,7 @@
 //! A plan with a lifetime has no command. Its sandbox stays, and runs one for each call.
 
 mod container;
+mod firecracker;
 pub(crate) mod gated;
 mod native;
 pub(crate) mod remote;
@@ -15,7 +16,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::running::{Running, Source};
+pub(crate) use self::{firecracker::kvm_problem, running::{Running, Source}};
 pub(crate) use crate::confine::terminal::Settings as TerminalSettings;
 use crate::{
     error::{Error, Result},
@@ -130,13 +131,15 @@ pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
         Tier::Process => Err(Error::setup("no process tier")),
         Tier::Container => container::launch(plan, stdio, expiry).map(Running::from),
         Tier::Gvisor => Err(Error::setup("no gvisor tier")),
-        Tier::Firecracker => Err(Error::setup("no firecracker tier")),
+        Tier::Firecracker => firecracker::launch(plan, stdio, expiry).map(Running::from),
     }
 }
 
 /// Never returns in a process that has been started as a guest's agent.
 pub(crate) fn serve_if_guest(name: &std::ffi::OsStr) {
-    let _ = name;
+    if name == firecracker::guest::PROGRAM {
+        firecracker::guest::serve_if_init();
+    }
 }
 
 /// How long a sandbox of this tier gets to kill what is in it, before it is given up on.

@@ -19,12 +19,12 @@ mod toolchains;
 use std::{ffi::OsString, path::Path};
 
 use self::image::Image;
-pub(crate) use self::own_files::create_output;
+pub(crate) use self::{own_files::create_output, process::no_core_dumps};
 use super::{Layers, Settings, values};
 use crate::{
     error::{Error, Result},
     host::{self, Host},
-    plan::{self, Limits, Namespace, Plan, Process, Seccomp, Size},
+    plan::{self, Limits, Namespace, Plan, Process, Recording, Seccomp, Size},
     seccomp::profile,
 };
 
@@ -47,7 +47,8 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
     let Layers { settings, mut guarded, root, stays, change_set, resumes } = layers;
-    let settings = settings.with_defaults()?;
+    let mut settings = settings.with_defaults()?;
+    let applies = recording::stand_in_for_writes(&mut settings);
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
     let args = if stays { Vec::new() } else { process::command(&settings, image, args)? };
@@ -66,6 +67,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
     let env = env::variables(&settings, &view, image, &user.home, host)?;
     let recording = recording::of(&view.layout, change_set, resumes, &guarded, host)?;
+    let recording = recording.map(|recording| Recording { applies, ..recording });
     let mounts = view.layout.into_mounts();
     let mounts = match image {
         Some(image) => image.beneath(mounts)?,

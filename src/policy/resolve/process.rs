@@ -142,12 +142,18 @@ pub(super) fn capabilities(
     Ok(Capabilities::uniform(mask))
 }
 
+fn ceiling(resource: Resource) -> u64 {
+    getrlimit(resource.kernel_name()).maximum.unwrap_or(u64::MAX)
+}
+
+/// A limit of one byte, unlike zero, also keeps the kernel from starting the host's crash handler.
+pub(crate) fn no_core_dumps() -> Rlimit {
+    let limit = ceiling(Resource::Core).min(1);
+    Rlimit { resource: Resource::Core, soft: limit, hard: limit }
+}
+
 pub(super) fn rlimits(ulimits: &[Ulimit]) -> Result<Vec<Rlimit>> {
-    let ceiling =
-        |resource: Resource| getrlimit(resource.kernel_name()).maximum.unwrap_or(u64::MAX);
-    // A limit of one byte, unlike zero, also keeps the kernel from starting the host's crash handler.
-    let no_core = ceiling(Resource::Core).min(1);
-    let mut rlimits = vec![Rlimit { resource: Resource::Core, soft: no_core, hard: no_core }];
+    let mut rlimits = vec![no_core_dumps()];
     for ulimit @ Ulimit(rlimit) in ulimits {
         let most = ceiling(rlimit.resource);
         if rlimit.hard > most {

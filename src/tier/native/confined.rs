@@ -49,6 +49,12 @@ pub(crate) fn serve(channel: &Channel, work: impl FnOnce() -> Result<Infallible>
 }
 
 impl Confined {
+    /// One with no terminal, tracer or gateway.
+    pub(crate) fn of(command: Command, expiry: Instant) -> Self {
+        let (variables, warnings) = Default::default();
+        Self { command, variables, tracer: None, terminal: None, socket_requests: None, warnings, expiry }
+    }
+
     /// Closes the descriptors from `first` up that are the supervisor's, or that the caller leaked.
     fn close_others(&self, first: u32, channel: &Channel) -> io::Result<()> {
         let channels = self.socket_requests.iter().chain([channel]).map(AsFd::as_fd);

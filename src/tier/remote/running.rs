@@ -24,6 +24,7 @@ use crate::{
     error::{Error, Result, Step},
     net::{Arrival, Door},
     plan::{FileId, Plan},
+    report::DenialKind,
     sys::channel::Channel,
     tier::{Call, CallId, Event, News, Order, Stdio, Summary, native},
 };
@@ -427,6 +428,8 @@ impl<'a> Running<'a> {
 
 fn merge(boundary: &dyn super::Boundary, mut outer: Summary, inner: Option<Account>) -> Summary {
     outer.enforced = boundary.enforced(outer.enforced, inner.as_ref().map(|inner| &inner.enforced));
+    // What the runtime itself was refused is no option's to allow.
+    outer.denials.retain(|denial| denial.kind != DenialKind::Syscall && denial.rule != "limits.pids");
     let Some(Account { out_of_memory, usage, denials, warnings, .. }) = inner else { return outer };
     outer.out_of_memory |= out_of_memory;
     outer.usage.cpu_time = outer.usage.cpu_time.max(usage.cpu_time);

@@ -8,8 +8,9 @@ use super::tokens::Token;
 
 /// From top to bottom.
 const LAYERS: &[&[&str]] = &[
-    &["cli", "oci", "mcp", "guest", "fuzzing"],
-    &["sandbox", "verify"],
+    &["cli", "oci", "mcp", "fuzzing"],
+    &["doctor", "verify"],
+    &["sandbox"],
     &["supervise"],
     &["tier"],
     &["confine", "net"],

@@ -1,0 +1,77 @@
+//! The files that a microVM needs on the host until it has booted: its disk, and a socket.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::{
+        fd::AsRawFd,
+        unix::{fs::OpenOptionsExt, net::UnixListener},
+    },
+    path::{Path, PathBuf},
+};
+
+use crate::{
+    host::{Host, dirs, files, paths},
+    sys::security::random,
+    text::hexadecimal,
+};
+
+const SOCKET: &str = "line";
+
+/// A directory that is locked for as long as it is in use. Dropping it removes it.
+pub(super) struct Berth {
+    path: PathBuf,
+    lock: File,
+}
+
+impl Berth {
+    pub(super) fn create(host: &Host) -> io::Result<Self> {
+        // Not in the runtime directory, which is memory.
+        let parent = dirs::state(host).join("machines");
+        dirs::create_private(&parent)?;
+        let parent = paths::real(&parent)?;
+        // Otherwise a sweep could take a berth that is not yet locked.
+        let all = File::open(&parent)?;
+        all.lock()?;
+        sweep(&parent)?;
+        let path = parent.join(hexadecimal(&random::<8>()?));
+        dirs::create_private(&path)?;
+        let lock = File::open(&path)?;
+        lock.lock().map(|()| Self { path, lock })
+    }
+
+    pub(super) fn disk(&self) -> PathBuf {
+        self.path.join("disk")
+    }
+
+    pub(super) fn socket(&self) -> PathBuf {
+        self.path.join(SOCKET)
+    }
+
+    pub(super) fn create_disk(&self) -> io::Result<File> {
+        File::options().read(true).write(true).create_new(true).mode(0o600).open(self.disk())
+    }
+
+    pub(super) fn listen(&self) -> io::Result<UnixListener> {
+        // By way of our descriptor, because the path of a socket has at most 107 bytes.
+        UnixListener::bind(format!("/proc/self/fd/{}/{SOCKET}", self.lock.as_raw_fd()))
+    }
+}
+
+/// Removes what supervisors that were killed during a boot have left.
+fn sweep(parent: &Path) -> io::Result<()> {
+    for entry in fs::read_dir(parent)?.flatten() {
+        if File::open(entry.path()).is_ok_and(|berth| berth.try_lock().is_ok()) {
+            // Its owner may be removing it too.
+            let _ = files::remove_tree(&entry.path());
+        }
+    }
+    Ok(())
+}
+
+impl Drop for Berth {
+    fn drop(&mut self) {
+        // The next sweep tries again.
+        let _ = files::remove_tree(&self.path);
+    }
+}

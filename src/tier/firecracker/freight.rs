@@ -1,0 +1,93 @@
+//! Decides what of the host goes onto a microVM's disk, and where the guest then finds it.
+
+use std::{
+    collections::BTreeSet,
+    os::unix::fs::FileTypeExt,
+    path::{Path, PathBuf},
+};
+
+use super::guest::{DATA, ROOT, SET_DIRECTORIES};
+use crate::{
+    error::{Error, Result, Step},
+    host::Host,
+    image::{DISK_OWNER, Graft, Reader},
+    plan::{Access, Bind, Mount, MountKind, Plan, Tmpfs},
+    tier::remote::protocol::{Blueprint, GuestSet},
+};
+
+pub(super) fn pack(plan: &Plan, host: &Host, warnings: &mut Vec<String>) -> Result<(Blueprint, Vec<Graft>)> {
+    if plan.explain {
+        warnings.push("the firecracker tier cannot observe refused accesses to files".to_owned());
+    }
+    let mut blueprint = Blueprint::of(plan);
+    let mut grafts = Vec::new();
+    let targets: BTreeSet<_> = plan.mounts.iter().filter(|it| covers(it)).map(|it| &*it.target).collect();
+    for Mount { target, kind } in &plan.mounts {
+        let kind = match kind {
+            MountKind::Image(image) => MountKind::Image(in_guest(ROOT.into(), image.access)),
+            // The guest has a topology of its own.
+            MountKind::Bind(bind) if bind.source.starts_with("/sys") => {
+                check_kernel_files(bind, target)?;
+                kind.clone()
+            }
+            MountKind::Bind(Bind { access: Access::Private, needs_owner: false, source, .. }) => {
+                warnings.push(format!("{} is not copied into a microVM, and starts empty", source.display()));
+                MountKind::Tmpfs(Tmpfs::private_layer(plan.limits.memory))
+            }
+            MountKind::Bind(bind) => {
+                let graft = graft(bind, target, grafts.len(), &targets, host)?;
+                let source = Path::new(DATA).join(&graft.at);
+                grafts.push(graft);
+                if bind.is_copy_on_write() {
+                    let set = Path::new(DATA).join(SET_DIRECTORIES[0]);
+                    let directory = in_guest(set, Access::ReadWrite);
+                    blueprint.change_set = Some(GuestSet { workspace: source.clone(), directory });
+                }
+                MountKind::Bind(in_guest(source, bind.access))
+            }
+            other => other.clone(),
+        };
+        blueprint.mounts.push(Mount::new(target, kind));
+    }
+    Ok((blueprint, grafts))
+}
+
+fn in_guest(source: PathBuf, access: Access) -> Bind {
+    Bind { access, owner: Some(DISK_OWNER), needs_owner: true, ..Bind::system(source) }
+}
+
+/// Whether the command cannot see what a grant has at the mount's target.
+fn covers(mount: &Mount) -> bool {
+    matches!(mount.kind, MountKind::Mask | MountKind::Tmpfs(_) | MountKind::Bind(_))
+}
+
+fn check_kernel_files(bind: &Bind, target: &Path) -> Result<()> {
+    if bind.checked.is_none() {
+        return Ok(());
+    }
+    Err(Error::input(format!("the firecracker tier cannot share {}", target.display()))
+        .with_remedy("copy what the command needs to a file"))
+}
+
+/// A guest that has taken over its kernel reads the disk raw, so what is hidden is left off it.
+fn graft(bind: &Bind, target: &Path, number: usize, covered: &BTreeSet<&Path>, host: &Host) -> Result<Graft> {
+    let source = bind.source.display();
+    if bind.is_writable() {
+        return Err(Error::input(format!("the firecracker tier cannot write to {source}")).with_remedy(
+            "only the workspace's changes come back from a microVM; use --workspace rw or cow, or another tier",
+        ));
+    }
+    let kind = bind.source.metadata().step(format_args!("inspect {source}"))?.file_type();
+    if kind.is_socket() || kind.is_fifo() {
+        return Err(Error::input(format!("the firecracker tier cannot share {source}, which is no plain file"))
+            .with_remedy("use --host-port for a service of the host, or another tier"));
+    }
+    let beneath = covered.range(target..).skip_while(|path| **path == target);
+    Ok(Graft {
+        at: number.to_string().into(),
+        source: bind.source.clone(),
+        checked: bind.checked,
+        reader: if host.is_root() { bind.owner.map_or(Reader::Anyone, Reader::Owner) } else { Reader::Caller },
+        emptied: beneath.map_while(|path| Some(path.strip_prefix(target).ok()?.to_owned())).collect(),
+    })
+}

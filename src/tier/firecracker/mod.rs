@@ -1,0 +1,109 @@
+//! The Firecracker tier: a microVM with its own kernel, in which the container tier runs.
+//!
+//! The machine has two disks and a vsock, and no other device. The first disk is the image, and
+//! the second is made for the run, with a copy of each grant.
+
+mod berth;
+mod freight;
+pub(super) mod guest;
+mod jail;
+mod vmm;
+
+use std::{io, os::fd::OwnedFd, time::Instant};
+
+pub(crate) use self::vmm::kvm_problem;
+use self::{berth::Berth, vmm::Vmm};
+use super::{
+    Stdio, container,
+    remote::{self, Boundary, Line, Machine},
+};
+use crate::{
+    error::{Error, Result, Step},
+    host::Host,
+    image,
+    plan::Plan,
+    report::Enforced,
+};
+
+/// How much a command can write to its workspace.
+const ROOM_FOR_CHANGES: u64 = 8 << 30;
+
+pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remote::Running<'_>> {
+    let host = Host::observe();
+    let mut warnings = Vec::new();
+    let vmm = Vmm::find(plan.strict, &host)?;
+    let boot = image::boot_files(&host)?;
+    let image = plan.image.as_deref().ok_or_else(|| {
+        Error::input("the firecracker tier cannot run on the host's own system directories")
+            .with_remedy("give --image NAME, or --tools with the programs that the command needs")
+    })?;
+    let (blueprint, grafts) = freight::pack(plan, &host, &mut warnings)?;
+    let root_disk = image::root_disk(image)?;
+
+    let berth = Berth::create(&host).step("make a directory for the microVM")?;
+    let spare = if plan.recording.is_some() { ROOM_FOR_CHANGES } else { 0 };
+    let disk = berth.create_disk().step("create the microVM's disk")?;
+    image::write_disk(&disk, &grafts, &guest::SET_DIRECTORIES.map(AsRef::as_ref), spare)?;
+    let listener = berth.listen().step("listen for the microVM")?;
+
+    // It has to outlast the machine, and a process supervises only one.
+    let outer = Box::leak(Box::new(vmm.plan(plan, &boot, &root_disk, &berth)?));
+    let (log, console) = console().step("create a pipe")?;
+    let runtime = match &vmm.jailer {
+        Some(jailer) => jail::launch(outer, jailer, &berth, console, expiry),
+        None => container::launch(outer, console, expiry),
+    }?;
+    let is_profiled = plan.seccomp.profile.is_some();
+    let level = plan.network.level.to_string();
+    let boundary = MicroVm { berth: Some(berth), is_jailed: vmm.jailer.is_some(), is_profiled, level };
+    let machine = Machine::new(runtime, boundary, log);
+    let running = remote::Running::new(machine, Line::Awaited(listener), blueprint, stdio, expiry)?;
+    running.warning_of(warnings).carrying(plan, ROOM_FOR_CHANGES)
+}
+
+/// The end from which the VMM's messages and the guest's console are read, and the VMM's stdio.
+fn console() -> io::Result<(OwnedFd, Stdio)> {
+    let (reader, writer) = io::pipe()?;
+    rustix::io::ioctl_fionbio(&reader, true)?;
+    let stdio = [io::pipe()?.0.into(), writer.try_clone()?.into(), writer.into()];
+    Ok((reader.into(), Stdio::Pipes(stdio)))
+}
+
+struct MicroVm {
+    berth: Option<Berth>,
+    is_jailed: bool,
+    is_profiled: bool,
+    level: String,
+}
+
+impl Boundary for MicroVm {
+    fn name(&self) -> &'static str {
+        "firecracker"
+    }
+
+    /// From here on, not even a SIGKILL leaves the disk behind.
+    fn on_contact(&mut self) {
+        self.berth = None;
+    }
+
+    fn diagnose(&self, log: &str) -> Option<Error> {
+        vmm::diagnose(self.is_jailed, log)
+    }
+
+    fn enforced(&self, outer: Enforced, inner: Option<&Enforced>) -> Enforced {
+        let is_known = |name: &String| ["transparent", "proxy-variables"].contains(&name.as_str());
+        let runtime = if self.is_jailed { "firecracker, jailer" } else { "firecracker, container" };
+        Enforced {
+            memory: "microvm".into(),
+            cpu: "microvm".into(),
+            pids: "guest".into(),
+            seccomp: if self.is_profiled { "profile" } else { "default" }.into(),
+            landlock_abi: inner.map_or(0, |inner| inner.landlock_abi),
+            network: self.level.clone(),
+            gateway: inner.and_then(|inner| inner.gateway.clone()).filter(is_known),
+            host_sockets: "microvm".into(),
+            runtime: Some(runtime.into()),
+            ..outer
+        }
+    }
+}

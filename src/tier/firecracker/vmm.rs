@@ -1,0 +1,161 @@
+//! Finds Firecracker, and plans its process: the machine, the files that it sees, and its limits.
+
+use std::{
+    fs::{self, File},
+    io,
+    os::unix::fs::MetadataExt,
+    path::{Path, PathBuf},
+};
+
+use serde_json::{Value, json};
+
+use super::{berth::Berth, guest};
+use crate::{
+    error::{Error, Result, Step},
+    host::{self, Host, programs, system},
+    image::Boot,
+    plan::{Access, Bind, Ids, Limits, Mount, MountKind, Namespace, Plan, Process, Size, Tmpfs},
+};
+
+// As the VMM sees them.
+pub(super) const PROGRAM: &str = "/firecracker";
+const CONFIG: &str = "/config.json";
+const VSOCK: &str = "/run/line";
+
+const KVM: &str = "/dev/kvm";
+const MAX_VCPUS: u64 = 32;
+
+/// What the guest's kernel and agent take, beside the command's own memory.
+const GUEST_MEBIBYTES: u64 = 128;
+
+/// What the VMM may take beside the machine's memory, mostly for the disks' page cache.
+const VMM_MEBIBYTES: u64 = 512;
+
+/// Firecracker's own default has `nomodule`, and distributions build its devices as modules.
+const KERNEL_ARGUMENTS: &str = "console=ttyS0 quiet reboot=k panic=-1 random.trust_cpu=on swiotlb=noforce \
+     8250.nr_uarts=1 i8042.noaux i8042.nomux i8042.dumbkbd";
+
+pub(super) struct Vmm {
+    program: PathBuf,
+    /// If there is one, and we have the privilege that it takes.
+    pub jailer: Option<PathBuf>,
+}
+
+impl Vmm {
+    pub(super) fn find(is_strict: bool, host: &Host) -> Result<Self> {
+        let program = programs::helper("firecracker", "AGENTBOX_FIRECRACKER", host)?.ok_or_else(|| {
+            Error::setup("cannot find firecracker").with_remedy(
+                "put a release's firecracker and jailer on PATH, or set AGENTBOX_FIRECRACKER to the former",
+            )
+        })?;
+        // Both must be of one release. A release names them `firecracker-v1.2.3-x86_64` and the like.
+        let name = program.file_name().unwrap_or_default().to_string_lossy();
+        let beside = name.strip_prefix("firecracker").map(|rest| program.with_file_name(format!("jailer{rest}")));
+        let jailer = beside.filter(|jailer| host::is_real_root() && programs::is_executable(jailer));
+        if is_strict && jailer.is_none() {
+            return Err(Error::setup("--strict: firecracker would run without its jailer")
+                .with_remedy("call as root with `jailer` beside `firecracker`, or drop --strict"));
+        }
+        Ok(Self { program, jailer })
+    }
+
+    /// The plan of the sandbox in which the VMM itself runs. Under the jailer, only its limits, its
+    /// arguments, its files and its binds count.
+    pub(super) fn plan(&self, inner: &Plan, boot: &Boot, root_disk: &Path, berth: &Berth) -> Result<Plan> {
+        let initrd = fs::metadata(&boot.initrd).step("inspect the initrd")?.len();
+        let asked = inner.limits.memory.bytes();
+        // The kernel keeps a record of each page, and unpacks the initrd beside itself.
+        let mebibytes = (asked + asked / 32 + 2 * initrd).div_ceil(1 << 20) + GUEST_MEBIBYTES;
+        let cores = std::thread::available_parallelism().map_or(1, |cores| cores.get() as u64);
+        let vcpus = inner.limits.cpus.whole_cores().min(cores).min(MAX_VCPUS);
+
+        let content = config(inner, mebibytes, vcpus).to_string();
+        let mut mounts = vec![Mount::new(CONFIG, MountKind::File { content })];
+        if self.jailer.is_none() {
+            mounts.extend(furnishings());
+        }
+        for (source, target, access) in [
+            (&*self.program, PROGRAM, Access::ReadOnly),
+            (&boot.kernel, "/kernel", Access::ReadOnly),
+            (&boot.initrd, "/initrd", Access::ReadOnly),
+            (root_disk, "/root-disk", Access::ReadOnly),
+            (&berth.disk(), "/data-disk", Access::ReadWrite),
+            // Where Firecracker leads a guest's connection to that port.
+            (&berth.socket(), &format!("{VSOCK}_{}", guest::PORT), Access::ReadWrite),
+        ] {
+            let bind = bind(source, access).step(format_args!("inspect {}", source.display()))?;
+            mounts.push(Mount::new(target, MountKind::Bind(bind)));
+        }
+        let process = Process {
+            args: [PROGRAM, "--no-api", "--config-file", CONFIG].map(Into::into).into(),
+            env: vec![format!("PATH={}", programs::STANDARD_PATH.join(":")).into()],
+            cwd: "/".into(),
+            user: Ids { uid: 1000, gid: 1000 },
+            rlimits: vec![crate::policy::no_core_dumps()],
+            ..Process::default()
+        };
+        let limits = Limits {
+            memory: Size::mebibytes(mebibytes + VMM_MEBIBYTES),
+            cpus: vcpus.to_string().parse()?,
+            pids: 128,
+            ..inner.limits
+        };
+        Ok(Plan { namespaces: Namespace::OF_A_SANDBOX.into(), mounts, ..Plan::bare(process, limits) })
+    }
+}
+
+fn config(plan: &Plan, mebibytes: u64, vcpus: u64) -> Value {
+    let network = if plan.network.is_on() { guest::WITH_NETWORK } else { "" };
+    let drive = |id: &str, is_read_only: bool| {
+        let path = format!("/{id}-disk");
+        json!({ "drive_id": id, "path_on_host": path, "is_root_device": false, "is_read_only": is_read_only })
+    };
+    json!({
+        "boot-source": {
+            "kernel_image_path": "/kernel",
+            "initrd_path": "/initrd",
+            "boot_args": format!("{KERNEL_ARGUMENTS} rdinit={} {network}", guest::PROGRAM),
+        },
+        "drives": [drive("root", true), drive("data", plan.recording.is_none())],
+        "machine-config": { "vcpu_count": vcpus, "mem_size_mib": mebibytes },
+        "vsock": { "guest_cid": 3, "uds_path": VSOCK },
+    })
+}
+
+fn bind(source: &Path, access: Access) -> io::Result<Bind> {
+    let source = host::paths::real(source)?;
+    let meta = fs::metadata(&source)?;
+    let owner = Some(Ids { uid: meta.uid(), gid: meta.gid() });
+    Ok(Bind { access, owner, needs_owner: access == Access::ReadWrite, ..Bind::system(source) })
+}
+
+/// What the jailer would provide, and the system's libraries, which a distribution's build needs.
+fn furnishings() -> Vec<Mount> {
+    let kvm = fs::metadata(KVM).ok().map(|kvm| (KVM, rustix::fs::major(kvm.rdev()), rustix::fs::minor(kvm.rdev())));
+    let devices = system::DEVICES.into_iter().chain(kvm);
+    let mut mounts = system::mounts();
+    mounts.extend(devices.map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })));
+    let scratch = Tmpfs { exec: false, ..Tmpfs::private_layer(Size::mebibytes(1)) };
+    mounts.extend([Mount::new("/proc", MountKind::Proc), Mount::new("/run", MountKind::Tmpfs(scratch))]);
+    mounts
+}
+
+/// Why the caller cannot use KVM, if it cannot.
+pub(crate) fn kvm_problem() -> Option<Error> {
+    let cause = File::options().read(true).write(true).open(KVM).err()?;
+    let remedy = match cause.kind() {
+        io::ErrorKind::PermissionDenied => "join the group that owns it, which is usually `kvm`",
+        _ => "load kvm_intel or kvm_amd, which in a virtual machine takes nested virtualisation, or use --tier gvisor",
+    };
+    Some(Error::setup(format!("cannot open {KVM}")).caused_by(cause).with_remedy(remedy))
+}
+
+/// For a VMM that has ended with `log` before its guest was up.
+pub(super) fn diagnose(is_jailed: bool, log: &str) -> Option<Error> {
+    kvm_problem().or_else(|| {
+        (!is_jailed && log.contains("Permission denied") && log.contains(KVM)).then(|| {
+            Error::setup(format!("firecracker runs unprivileged, and so cannot open {KVM}"))
+                .with_remedy("put the release's `jailer` beside `firecracker`")
+        })
+    })
+}
