@@ -6,6 +6,7 @@ pub(crate) mod files;
 pub(crate) mod git;
 pub(crate) mod modules;
 pub(crate) mod obeyed;
+pub(crate) mod own_program;
 pub(crate) mod paths;
 pub(crate) mod processes;
 pub(crate) mod programs;
