@@ -7,6 +7,7 @@
 mod assemble;
 mod credentials;
 mod decode;
+mod disk;
 mod extensions;
 mod import;
 mod layer;
@@ -21,6 +22,7 @@ mod tools;
 use std::sync::Arc;
 
 pub(crate) use self::{
+    disk::{DISK_OWNER, Graft, Reader, root_disk, write_disk},
     import::import,
     manifest::ARCHITECTURE,
     registry::pull,

@@ -68,6 +68,8 @@ const TEST: &[Need] = &[
     ("zstd", Program("zstd")),
     ("umoci", Program("umoci")),
     ("skopeo", Program("skopeo")),
+    ("e2fsprogs", Program("debugfs")),
+    ("xz-utils", Program("xz")),
     ("docker-registry", Program("docker-registry")),
     ("ca-certificates", File("/etc/ssl/certs/ca-certificates.crt")),
 ];
