@@ -4,6 +4,7 @@ mod changes;
 mod docker;
 mod exec;
 mod image;
+mod kernel;
 mod learn;
 #[cfg(feature = "mcp")]
 mod mcp;
@@ -53,6 +54,8 @@ enum Command {
     Mcp(Box<mcp::Mcp>),
     /// Import, pull, build, list and remove images
     Image(image::Image),
+    /// Prepare, show and remove the kernel that microVMs boot
+    Kernel(kernel::Kernel),
     /// List, show, check and learn policies
     #[command(subcommand)]
     Policy(policy::Command),
@@ -86,6 +89,7 @@ fn run(command: Command) -> Result<u8> {
         #[cfg(feature = "mcp")]
         Command::Mcp(mcp) => mcp.run(),
         Command::Image(image) => image.run(),
+        Command::Kernel(kernel) => kernel.run(),
         Command::Policy(policy) => policy.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();

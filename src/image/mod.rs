@@ -5,6 +5,7 @@
 //! ```
 
 mod assemble;
+mod boot;
 mod credentials;
 mod decode;
 mod disk;
@@ -22,6 +23,7 @@ mod tools;
 use std::sync::Arc;
 
 pub(crate) use self::{
+    boot::{Boot, GUEST_INIT, KernelStore, Prepared, boot_files},
     disk::{DISK_OWNER, Graft, Reader, root_disk, write_disk},
     import::import,
     manifest::ARCHITECTURE,
