@@ -5,8 +5,10 @@
 //! ```
 
 mod assemble;
+mod boot;
 mod credentials;
 mod decode;
+mod disk;
 mod extensions;
 mod import;
 mod layer;
@@ -21,6 +23,8 @@ mod tools;
 use std::sync::Arc;
 
 pub(crate) use self::{
+    boot::{Boot, GUEST_INIT, KernelStore, Prepared, boot_files},
+    disk::{DISK_OWNER, Graft, Reader, root_disk, write_disk},
     import::import,
     manifest::ARCHITECTURE,
     registry::pull,
