@@ -16,7 +16,8 @@ use crate::{
     sandbox::Command,
 };
 
-pub(crate) const TIERS: [Tier; 4] = [Tier::Process, Tier::Container, Tier::Gvisor, Tier::Firecracker];
+pub(crate) const TIERS: [Tier; 4] =
+    [Tier::Process, Tier::Container, Tier::Gvisor, Tier::Firecracker];
 
 #[derive(Clone, Serialize)]
 pub(crate) struct Finding {
@@ -49,15 +50,26 @@ type Trial = Result<(Enforced, Vec<String>)>;
 fn attempt(tier: Tier, workspace: &Path, more: &str) -> Trial {
     let root = if tier == Tier::Firecracker { "tools = ['true']" } else { "" };
     // A microVM inside an emulator takes its time.
-    let policy = Policy::from_toml(&format!("tier = '{tier}'\n{root}\nlimits.timeout = '2m'\n[filesystem]\n{more}"))?;
+    let policy = Policy::from_toml(&format!(
+        "tier = '{tier}'\n{root}\nlimits.timeout = '2m'\n[filesystem]\n{more}"
+    ))?;
     match Command::new("true").policy(&policy).current_dir(workspace).output()? {
         // A host without that program has shown as much.
-        Report { outcome: Outcome::Exited | Outcome::NotFound, exit_code: 0 | 127, enforced: Some(enforced), warnings, .. } => {
-            Ok((enforced, warnings))
-        }
+        Report {
+            outcome: Outcome::Exited | Outcome::NotFound,
+            exit_code: 0 | 127,
+            enforced: Some(enforced),
+            warnings,
+            ..
+        } => Ok((enforced, warnings)),
         Report { error: Some(error), .. } => Err(Error::setup(error)),
-        Report { exit_code, .. } => Err(Error::setup(format!("`true` ended with status {exit_code}"))
-            .with_remedy(format!("run `agentbox exec --tier {tier} -- true` to see why"))),
+        Report { outcome: Outcome::TimedOut, warnings, .. } => {
+            Err(Error::setup(format!("`true` timed out; {}", warnings.join("; "))))
+        }
+        Report { exit_code, .. } => {
+            Err(Error::setup(format!("`true` ended with status {exit_code}"))
+                .with_remedy(format!("run `agentbox exec --tier {tier} -- true` to see why")))
+        }
     }
 }
 
@@ -90,28 +102,39 @@ pub(crate) fn examine(host: &Host) -> Diagnosis {
     let [process, container, ..] = &trials;
     let native = if container.is_ok() || process.is_err() { container } else { process };
     let mut layers = vec![
-        ("namespaces", judge(container, |_, _| Finding::works("made user, mount, PID and network namespaces"))),
+        (
+            "namespaces",
+            judge(container, |_, _| Finding::works("made user, mount, PID and network namespaces")),
+        ),
         ("seccomp", judge(native, |_, warnings| seccomp(warnings))),
         ("landlock", judge(native, |enforced, _| landlock(enforced.landlock_abi))),
         ("cgroup-memory", judge(native, |enforced, _| cgroup(&enforced.memory))),
         ("cgroup-cpu", judge(native, |enforced, _| cgroup(&enforced.cpu))),
         ("cgroup-pids", judge(native, |enforced, _| cgroup(&enforced.pids))),
     ];
-    let dns = attempt(Tier::Container, Path::new("/"), "workspace = 'none'\n[network]\nlevel = 'dns'");
+    let dns =
+        attempt(Tier::Container, Path::new("/"), "workspace = 'none'\n[network]\nlevel = 'dns'");
     layers.push(("nftables", judge(&dns, |enforced, _| nftables(enforced))));
     let cow = attempt_cow(host);
-    layers.push(("overlayfs", judge(&cow, |_, _| Finding::works("mounted a copy-on-write workspace"))));
+    layers.push((
+        "overlayfs",
+        judge(&cow, |_, _| Finding::works("mounted a copy-on-write workspace")),
+    ));
     if host.is_root() {
         layers.push(("id-mapping", judge(&cow, |enforced, _| id_mapping(enforced))));
     }
     layers.push(("kvm", kvm()));
-    layers.extend([("apparmor", Module::AppArmor), ("selinux", Module::SeLinux)].map(|(name, it)| (name, module(it))));
+    layers.extend(
+        [("apparmor", Module::AppArmor), ("selinux", Module::SeLinux)]
+            .map(|(name, it)| (name, module(it))),
+    );
     Diagnosis { tiers: TIERS.into_iter().zip(trials.iter().map(of_tier)).collect(), layers }
 }
 
 fn attempt_cow(host: &Host) -> Trial {
     // Beside our own directory, which no sandbox sees, and so on the store's file system.
-    let workspace = dirs::state(host).with_file_name(format!("agentbox-doctor-{}", Label::generate()?));
+    let workspace =
+        dirs::state(host).with_file_name(format!("agentbox-doctor-{}", Label::generate()?));
     dirs::create_private(&workspace).step(format_args!("create {}", workspace.display()))?;
     let trial = attempt(Tier::Container, &workspace, "workspace = 'cow'");
     files::remove_tree(&workspace).step(format_args!("remove {}", workspace.display())).and(trial)
@@ -126,7 +149,10 @@ fn seccomp(warnings: &[String]) -> Finding {
 
 fn landlock(abi: u32) -> Finding {
     match abi {
-        0 => Finding::lacks("the kernel has no usable Landlock", "use Linux 5.19 or later with `landlock` in its lsm= list"),
+        0 => Finding::lacks(
+            "the kernel has no usable Landlock",
+            "use Linux 5.19 or later with `landlock` in its lsm= list",
+        ),
         ..6 => Finding::works(format!("ABI {abi}: files")),
         6..9 => Finding::works(format!("ABI {abi}: files, signals and abstract sockets")),
         _ => Finding::works(format!("ABI {abi}: files, signals and all Unix sockets")),
@@ -174,5 +200,8 @@ fn module(module: Module) -> Finding {
     if modules::is_enabled(module) {
         return Finding::works("enabled, for --security-opt");
     }
-    Finding::lacks(&format!("the kernel does not run {module}"), "nothing needs it but --security-opt; lsm= enables it")
+    Finding::lacks(
+        &format!("the kernel does not run {module}"),
+        "nothing needs it but --security-opt; lsm= enables it",
+    )
 }

@@ -31,8 +31,9 @@ impl Doctor {
         let Diagnosis { tiers, layers } = doctor::examine(&Host::observe());
         let groups: [Vec<_>; 2] = [named(&tiers).collect(), named(&layers).collect()];
         if self.json {
-            let [tiers, layers] = groups
-                .map(|group| group.into_iter().map(|(name, it)| (name, json!(it))).collect::<Map<_, _>>());
+            let [tiers, layers] = groups.map(|group| {
+                group.into_iter().map(|(name, it)| (name, json!(it))).collect::<Map<_, _>>()
+            });
             print::json(&json!({ "version": FORMAT_VERSION, "tiers": tiers, "layers": layers }))?;
         } else {
             let row = |(name, finding): (String, &Finding)| {
@@ -40,7 +41,9 @@ impl Doctor {
             };
             let rows = ["TIER", "LAYER"].into_iter().zip(groups).flat_map(|(heading, group)| {
                 let gap = (heading == "LAYER").then(<[String; 3]>::default);
-                gap.into_iter().chain([[heading, "WORKS", ""].map(Into::into)]).chain(group.into_iter().map(row))
+                gap.into_iter()
+                    .chain([[heading, "WORKS", ""].map(Into::into)])
+                    .chain(group.into_iter().map(row))
             });
             print::stdout(text::table(rows).as_bytes())?;
         }
@@ -73,7 +76,8 @@ impl Recommend {
             });
             return print::json(&answer).map(|()| 0);
         }
-        let here = problem.map_or_else(|| "can run it".to_owned(), |it| format!("cannot run it: {it}"));
+        let here =
+            problem.map_or_else(|| "can run it".to_owned(), |it| format!("cannot run it: {it}"));
         print::stdout(format!("{tier}: {reason}\nThis host {here}\n").as_bytes()).map(|()| 0)
     }
 }

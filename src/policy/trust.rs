@@ -35,8 +35,12 @@ pub(crate) fn recommended(trust: Trust, blast_radius: BlastRadius) -> Tier {
 pub(crate) fn reason(trust: Trust, blast_radius: BlastRadius) -> String {
     let worst_case = match recommended(trust, blast_radius) {
         Tier::Process => "reading a few extra files, so a jail on the host's kernel is enough",
-        Tier::Container => "changing the project's files, so namespaces on the host's kernel are enough",
-        Tier::Gvisor => "reaching internal services or others' data, so the command should not call the host's kernel",
+        Tier::Container => {
+            "changing the project's files, so namespaces on the host's kernel are enough"
+        }
+        Tier::Gvisor => {
+            "reaching internal services or others' data, so the command should not call the host's kernel"
+        }
         Tier::Firecracker => "a compromised kernel, so the command needs one of its own",
     };
     format!("with {trust} trust and a {blast_radius} blast radius, the worst case is {worst_case}")

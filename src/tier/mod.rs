@@ -16,7 +16,10 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{firecracker::kvm_problem, running::{Running, Source}};
+pub(crate) use self::{
+    firecracker::kvm_problem,
+    running::{Running, Source},
+};
 pub(crate) use crate::confine::terminal::Settings as TerminalSettings;
 use crate::{
     error::{Error, Result},
@@ -137,7 +140,7 @@ pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
 
 /// Never returns in a process that has been started as a guest's agent.
 pub(crate) fn serve_if_guest(name: &std::ffi::OsStr) {
-    if name == firecracker::guest::PROGRAM {
+    if name == crate::image::GUEST_INIT {
         firecracker::guest::serve_if_init();
     }
 }

@@ -7,14 +7,18 @@ use crate::{
     error::{Error, Result},
     host::{Host, dirs, paths},
     plan::{Access, Bind, Label, MountKind, Recording, Tier},
-    policy::{Settings, values::{UserPath, Workspace}},
+    policy::{
+        Settings,
+        values::{UserPath, Workspace},
+    },
 };
 
 /// A microVM cannot write to the host, so there `rw` is a change set that is applied at the end.
 /// Returns whether it is.
 pub(super) fn stand_in_for_writes(settings: &mut Settings) -> bool {
     let workspace = &mut settings.filesystem.workspace;
-    let is_needed = settings.tier == Some(Tier::Firecracker) && *workspace == Some(Workspace::ReadWrite);
+    let is_needed =
+        settings.tier == Some(Tier::Firecracker) && *workspace == Some(Workspace::ReadWrite);
     if is_needed {
         *workspace = Some(Workspace::CopyOnWrite);
     }

@@ -88,7 +88,12 @@ fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> R
     Ok(Command::new(limiter.rlimits(plan), cores, filter, &extras))
 }
 
-pub(super) fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: identity::Role) -> Enforced {
+pub(super) fn enforced(
+    plan: &Plan,
+    limiter: &Limiter,
+    landlock: Abi,
+    role: identity::Role,
+) -> Enforced {
     let [memory, cpu, pids] =
         cgroup::Controller::ALL.map(|controller| limiter.mechanism(controller).to_owned());
     Enforced {

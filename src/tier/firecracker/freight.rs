@@ -15,13 +15,18 @@ use crate::{
     tier::remote::protocol::{Blueprint, GuestSet},
 };
 
-pub(super) fn pack(plan: &Plan, host: &Host, warnings: &mut Vec<String>) -> Result<(Blueprint, Vec<Graft>)> {
+pub(super) fn pack(
+    plan: &Plan,
+    host: &Host,
+    warnings: &mut Vec<String>,
+) -> Result<(Blueprint, Vec<Graft>)> {
     if plan.explain {
         warnings.push("the firecracker tier cannot observe refused accesses to files".to_owned());
     }
     let mut blueprint = Blueprint::of(plan);
     let mut grafts = Vec::new();
-    let targets: BTreeSet<_> = plan.mounts.iter().filter(|it| covers(it)).map(|it| &*it.target).collect();
+    let targets: BTreeSet<_> =
+        plan.mounts.iter().filter(|it| covers(it)).map(|it| &*it.target).collect();
     for Mount { target, kind } in &plan.mounts {
         let kind = match kind {
             MountKind::Image(image) => MountKind::Image(in_guest(ROOT.into(), image.access)),
@@ -30,8 +35,13 @@ pub(super) fn pack(plan: &Plan, host: &Host, warnings: &mut Vec<String>) -> Resu
                 check_kernel_files(bind, target)?;
                 kind.clone()
             }
-            MountKind::Bind(Bind { access: Access::Private, needs_owner: false, source, .. }) => {
-                warnings.push(format!("{} is not copied into a microVM, and starts empty", source.display()));
+            MountKind::Bind(Bind {
+                access: Access::Private, needs_owner: false, source, ..
+            }) => {
+                warnings.push(format!(
+                    "{} is not copied into a microVM, and starts empty",
+                    source.display()
+                ));
                 MountKind::Tmpfs(Tmpfs::private_layer(plan.limits.memory))
             }
             MountKind::Bind(bind) => {
@@ -70,7 +80,13 @@ fn check_kernel_files(bind: &Bind, target: &Path) -> Result<()> {
 }
 
 /// A guest that has taken over its kernel reads the disk raw, so what is hidden is left off it.
-fn graft(bind: &Bind, target: &Path, number: usize, covered: &BTreeSet<&Path>, host: &Host) -> Result<Graft> {
+fn graft(
+    bind: &Bind,
+    target: &Path,
+    number: usize,
+    covered: &BTreeSet<&Path>,
+    host: &Host,
+) -> Result<Graft> {
     let source = bind.source.display();
     if bind.is_writable() {
         return Err(Error::input(format!("the firecracker tier cannot write to {source}")).with_remedy(
@@ -79,15 +95,23 @@ fn graft(bind: &Bind, target: &Path, number: usize, covered: &BTreeSet<&Path>, h
     }
     let kind = bind.source.metadata().step(format_args!("inspect {source}"))?.file_type();
     if kind.is_socket() || kind.is_fifo() {
-        return Err(Error::input(format!("the firecracker tier cannot share {source}, which is no plain file"))
-            .with_remedy("use --host-port for a service of the host, or another tier"));
+        return Err(Error::input(format!(
+            "the firecracker tier cannot share {source}, which is no plain file"
+        ))
+        .with_remedy("use --host-port for a service of the host, or another tier"));
     }
     let beneath = covered.range(target..).skip_while(|path| **path == target);
     Ok(Graft {
         at: number.to_string().into(),
         source: bind.source.clone(),
         checked: bind.checked,
-        reader: if host.is_root() { bind.owner.map_or(Reader::Anyone, Reader::Owner) } else { Reader::Caller },
-        emptied: beneath.map_while(|path| Some(path.strip_prefix(target).ok()?.to_owned())).collect(),
+        reader: if host.is_root() {
+            bind.owner.map_or(Reader::Anyone, Reader::Owner)
+        } else {
+            Reader::Caller
+        },
+        emptied: beneath
+            .map_while(|path| Some(path.strip_prefix(target).ok()?.to_owned()))
+            .collect(),
     })
 }

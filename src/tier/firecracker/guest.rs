@@ -24,9 +24,6 @@ use crate::{
     tier::{container, remote::agent},
 };
 
-/// Its path in the initrd, and so its `argv[0]`.
-pub(in crate::tier) const PROGRAM: &str = "/agentbox-guest";
-
 /// The host's vsock port.
 pub(super) const PORT: u32 = 1024;
 
@@ -61,7 +58,12 @@ pub(in crate::tier) fn serve_if_init() {
 
 fn serve() -> Result<()> {
     leave_initial_root().step("set up the root")?;
-    for (kind, place) in [(c"proc", "/proc"), (c"sysfs", "/sys"), (c"devtmpfs", "/dev"), (c"cgroup2", "/sys/fs/cgroup")] {
+    for (kind, place) in [
+        (c"proc", "/proc"),
+        (c"sysfs", "/sys"),
+        (c"devtmpfs", "/dev"),
+        (c"cgroup2", "/sys/fs/cgroup"),
+    ] {
         mount_at(kind, kind, place, MountFlags::empty()).step(format_args!("mount {place}"))?;
     }
     let arguments = fs::read_to_string("/proc/cmdline").step("read the kernel's arguments")?;
@@ -72,10 +74,13 @@ fn serve() -> Result<()> {
         let _ = load_modules("/modules/network");
     }
     let inert = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOATIME;
-    once_there(|| mount_at(c"/dev/vda", c"ext4", ROOT, inert | MountFlags::RDONLY)).step("mount the image")?;
+    once_there(|| mount_at(c"/dev/vda", c"ext4", ROOT, inert | MountFlags::RDONLY))
+        .step("mount the image")?;
     let mount_data = |flags| mount_at(c"/dev/vdb", c"ext4", DATA, flags);
     once_there(|| match mount_data(inert) {
-        Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::EROFS)) => mount_data(inert | MountFlags::RDONLY),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EACCES | libc::EROFS)) => {
+            mount_data(inert | MountFlags::RDONLY)
+        }
         other => other,
     })
     .step("mount the grants")?;
@@ -84,7 +89,9 @@ fn serve() -> Result<()> {
         .step("raise the limit on descriptors")?;
 
     let line = match arguments.iter().find_map(|argument| argument.strip_prefix(LINE)) {
-        Some(device) => once_there(|| File::options().read(true).write(true).open(device)).map(OwnedFd::from),
+        Some(device) => {
+            once_there(|| File::options().read(true).write(true).open(device)).map(OwnedFd::from)
+        }
         None => sys::vsock::connect_to_host(PORT),
     };
     let line = line.and_then(|line| Ok([line.try_clone()?, line])).step("reach the supervisor")?;
@@ -115,7 +122,8 @@ fn load_modules(directory: &str) -> Result<()> {
         Ok(()) | Err(Errno::EXIST | Errno::NODEV) => Ok(()),
         Err(errno) => Err(io::Error::from(errno)),
     };
-    let results = modules.iter().map(|module| load(module).step(format_args!("load {}", module.display())));
+    let results =
+        modules.iter().map(|module| load(module).step(format_args!("load {}", module.display())));
     results.collect::<Vec<_>>().into_iter().collect()
 }
 
@@ -124,7 +132,10 @@ fn once_there<T>(mut attempt: impl FnMut() -> io::Result<T>) -> io::Result<T> {
     let began = Instant::now();
     loop {
         match attempt() {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO)) && began.elapsed() < PATIENCE => {
+            Err(error)
+                if matches!(error.raw_os_error(), Some(libc::ENOENT | libc::ENXIO))
+                    && began.elapsed() < PATIENCE =>
+            {
                 thread::sleep(Duration::from_millis(1))
             }
             other => return other,

@@ -60,10 +60,15 @@ pub(super) fn launch<'a>(
         chown(file, Some(uid), Some(gid)).step("give the VMM its files")?;
     }
     // Firecracker loads filters of its own, and the jailer needs what ours would refuse.
-    let command = Command::new(limiter.rlimits(plan), limiter.cores(), seccomp::none(), &Default::default());
+    let command =
+        Command::new(limiter.rlimits(plan), limiter.cores(), seccomp::none(), &Default::default());
 
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
-    let namespaces = libc::CLONE_NEWNS | libc::CLONE_NEWPID | libc::CLONE_NEWNET | libc::CLONE_NEWIPC | libc::CLONE_NEWUTS;
+    let namespaces = libc::CLONE_NEWNS
+        | libc::CLONE_NEWPID
+        | libc::CLONE_NEWNET
+        | libc::CLONE_NEWIPC
+        | libc::CLONE_NEWUTS;
     let forked = sys::process::fork_into(namespaces, limiter.cgroups.birthplace());
     let Forked::Parent(init) = forked.step("create the VMM's namespaces")? else {
         // While this copy is open, the supervisor's death would go unnoticed.
@@ -77,13 +82,21 @@ pub(super) fn launch<'a>(
             furnish(plan, jailer)?;
             rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
             install_stdio(stdio, &mut Vec::new())?;
-            Confined::of(command, expiry).run(Post::Init, &invocation(plan, user.ids), &inits_channel)
+            Confined::of(command, expiry).run(
+                Post::Init,
+                &invocation(plan, user.ids),
+                &inits_channel,
+            )
         })
     };
     let enforced = container::enforced(plan, &limiter, crate::confine::landlock::Abi(0), user.role);
     let config_locks = ConfigLocks::watch(plan);
     crate::confine::cgroup::sweep();
-    Ok(Running::new(Prepared { plan, limiter, config_locks, stranger: None, enforced, warnings }, init, channel))
+    Ok(Running::new(
+        Prepared { plan, limiter, config_locks, stranger: None, enforced, warnings },
+        init,
+        channel,
+    ))
 }
 
 fn invocation(plan: &Plan, Ids { uid, gid }: Ids) -> Invocation {
@@ -105,7 +118,11 @@ fn furnish(plan: &Plan, jailer: &Path) -> Result<()> {
     let jailer = Bind::system(jailer);
     // All are opened first, since the base may cover some.
     let binds = plan.mounts.iter().filter_map(|mount| {
-        let place = if mount.target == Path::new(PROGRAM) { EXECUTABLE.into() } else { in_root(&mount.target) };
+        let place = if mount.target == Path::new(PROGRAM) {
+            EXECUTABLE.into()
+        } else {
+            in_root(&mount.target)
+        };
         Some((place, mount.as_bind()?))
     });
     let open = |(place, bind)| Ok((place, mount::clone_source(bind)?, bind.access));

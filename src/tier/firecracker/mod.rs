@@ -55,7 +55,8 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     }?;
     let is_profiled = plan.seccomp.profile.is_some();
     let level = plan.network.level.to_string();
-    let boundary = MicroVm { berth: Some(berth), is_jailed: vmm.jailer.is_some(), is_profiled, level };
+    let boundary =
+        MicroVm { berth: Some(berth), is_jailed: vmm.jailer.is_some(), is_profiled, level };
     let machine = Machine::new(runtime, boundary, log);
     let running = remote::Running::new(machine, Line::Awaited(listener), blueprint, stdio, expiry)?;
     running.warning_of(warnings).carrying(plan, ROOM_FOR_CHANGES)

@@ -50,8 +50,11 @@ impl Vmm {
         })?;
         // Both must be of one release. A release names them `firecracker-v1.2.3-x86_64` and the like.
         let name = program.file_name().unwrap_or_default().to_string_lossy();
-        let beside = name.strip_prefix("firecracker").map(|rest| program.with_file_name(format!("jailer{rest}")));
-        let jailer = beside.filter(|jailer| host::is_real_root() && programs::is_executable(jailer));
+        let beside = name
+            .strip_prefix("firecracker")
+            .map(|rest| program.with_file_name(format!("jailer{rest}")));
+        let jailer =
+            beside.filter(|jailer| host::is_real_root() && programs::is_executable(jailer));
         if is_strict && jailer.is_none() {
             return Err(Error::setup("--strict: firecracker would run without its jailer")
                 .with_remedy("call as root with `jailer` beside `firecracker`, or drop --strict"));
@@ -61,7 +64,13 @@ impl Vmm {
 
     /// The plan of the sandbox in which the VMM itself runs. Under the jailer, only its limits, its
     /// arguments, its files and its binds count.
-    pub(super) fn plan(&self, inner: &Plan, boot: &Boot, root_disk: &Path, berth: &Berth) -> Result<Plan> {
+    pub(super) fn plan(
+        &self,
+        inner: &Plan,
+        boot: &Boot,
+        root_disk: &Path,
+        berth: &Berth,
+    ) -> Result<Plan> {
         let initrd = fs::metadata(&boot.initrd).step("inspect the initrd")?.len();
         let asked = inner.limits.memory.bytes();
         // The kernel keeps a record of each page, and unpacks the initrd beside itself.
@@ -100,7 +109,11 @@ impl Vmm {
             pids: 128,
             ..inner.limits
         };
-        Ok(Plan { namespaces: Namespace::OF_A_SANDBOX.into(), mounts, ..Plan::bare(process, limits) })
+        Ok(Plan {
+            namespaces: Namespace::OF_A_SANDBOX.into(),
+            mounts,
+            ..Plan::bare(process, limits)
+        })
     }
 }
 
@@ -114,7 +127,7 @@ fn config(plan: &Plan, mebibytes: u64, vcpus: u64) -> Value {
         "boot-source": {
             "kernel_image_path": "/kernel",
             "initrd_path": "/initrd",
-            "boot_args": format!("{KERNEL_ARGUMENTS} rdinit={} {network}", guest::PROGRAM),
+            "boot_args": format!("{KERNEL_ARGUMENTS} rdinit={} {network}", crate::image::GUEST_INIT),
         },
         "drives": [drive("root", true), drive("data", plan.recording.is_none())],
         "machine-config": { "vcpu_count": vcpus, "mem_size_mib": mebibytes },
@@ -131,21 +144,37 @@ fn bind(source: &Path, access: Access) -> io::Result<Bind> {
 
 /// What the jailer would provide, and the system's libraries, which a distribution's build needs.
 fn furnishings() -> Vec<Mount> {
-    let kvm = fs::metadata(KVM).ok().map(|kvm| (KVM, rustix::fs::major(kvm.rdev()), rustix::fs::minor(kvm.rdev())));
+    let kvm = fs::metadata(KVM)
+        .ok()
+        .map(|kvm| (KVM, rustix::fs::major(kvm.rdev()), rustix::fs::minor(kvm.rdev())));
     let devices = system::DEVICES.into_iter().chain(kvm);
     let mut mounts = system::mounts();
-    mounts.extend(devices.map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })));
+    mounts.extend(
+        devices.map(|(path, major, minor)| Mount::new(path, MountKind::Device { major, minor })),
+    );
     let scratch = Tmpfs { exec: false, ..Tmpfs::private_layer(Size::mebibytes(1)) };
-    mounts.extend([Mount::new("/proc", MountKind::Proc), Mount::new("/run", MountKind::Tmpfs(scratch))]);
+    mounts.extend([
+        Mount::new("/proc", MountKind::Proc),
+        Mount::new("/run", MountKind::Tmpfs(scratch)),
+    ]);
     mounts
 }
 
 /// Why the caller cannot use KVM, if it cannot.
 pub(crate) fn kvm_problem() -> Option<Error> {
-    let cause = File::options().read(true).write(true).open(KVM).err()?;
+    let Err(cause) = File::options().read(true).write(true).open(KVM) else {
+        let flags =
+            fs::read_to_string("/proc/cpuinfo").ok().filter(|_| cfg!(target_arch = "x86_64"))?;
+        return (!flags.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))).then(|| {
+            Error::setup(format!("{KVM} opens, but the CPU offers no virtualisation"))
+                .with_remedy("turn on nested virtualisation for this machine, or use --tier gvisor")
+        });
+    };
     let remedy = match cause.kind() {
         io::ErrorKind::PermissionDenied => "join the group that owns it, which is usually `kvm`",
-        _ => "load kvm_intel or kvm_amd, which in a virtual machine takes nested virtualisation, or use --tier gvisor",
+        _ => {
+            "load kvm_intel or kvm_amd, which in a virtual machine takes nested virtualisation, or use --tier gvisor"
+        }
     };
     Some(Error::setup(format!("cannot open {KVM}")).caused_by(cause).with_remedy(remedy))
 }

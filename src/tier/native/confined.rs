@@ -52,7 +52,15 @@ impl Confined {
     /// One with no terminal, tracer or gateway.
     pub(crate) fn of(command: Command, expiry: Instant) -> Self {
         let (variables, warnings) = Default::default();
-        Self { command, variables, tracer: None, terminal: None, socket_requests: None, warnings, expiry }
+        Self {
+            command,
+            variables,
+            tracer: None,
+            terminal: None,
+            socket_requests: None,
+            warnings,
+            expiry,
+        }
     }
 
     /// Closes the descriptors from `first` up that are the supervisor's, or that the caller leaked.

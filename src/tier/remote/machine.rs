@@ -76,11 +76,25 @@ impl<'a> Machine<'a> {
         false
     }
 
-    /// For a runtime that has ended when it should not have.
-    pub(super) fn failure(&mut self, has_started: bool) -> Error {
+    fn log(&mut self) -> String {
         // A pipe's worth.
         (0..4).take_while(|_| self.read_log()).for_each(drop);
-        let log = String::from_utf8_lossy(self.log.make_contiguous()).into_owned();
+        String::from_utf8_lossy(self.log.make_contiguous()).into_owned()
+    }
+
+    /// For a runtime that we have ended before its guest had started the command.
+    pub(super) fn why_not_up(&mut self) -> String {
+        let log = self.log();
+        let why = self
+            .boundary
+            .diagnose(&log)
+            .map_or_else(|| last_words(&log), |error| format!(": {error}"));
+        format!("{} had not started the command yet{why}", self.boundary.name())
+    }
+
+    /// For a runtime that has ended when it should not have.
+    pub(super) fn failure(&mut self, has_started: bool) -> Error {
+        let log = self.log();
         if let Some(error) = self.boundary.diagnose(&log).filter(|_| !has_started) {
             return error;
         }
@@ -95,10 +109,12 @@ impl<'a> Machine<'a> {
             }
             None => "lost its guest".to_owned(),
         };
-        let lines: Vec<_> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
-        let last = lines[lines.len().saturating_sub(LINES_SHOWN)..].join(" | ");
-        let words =
-            if last.is_empty() { last } else { format!(", after saying: {}", inert(&last)) };
-        Error::runtime(format!("{name} {how} while the sandbox needed it{words}"))
+        Error::runtime(format!("{name} {how} while the sandbox needed it{}", last_words(&log)))
     }
+}
+
+fn last_words(log: &str) -> String {
+    let lines: Vec<_> = log.lines().map(str::trim).filter(|line| !line.is_empty()).collect();
+    let last = lines[lines.len().saturating_sub(LINES_SHOWN)..].join(" | ");
+    if last.is_empty() { last } else { format!(", after saying: {}", inert(&last)) }
 }

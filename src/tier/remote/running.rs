@@ -419,6 +419,9 @@ impl<'a> Running<'a> {
         let has_started = self.jobs.get(&None).is_some_and(|job| job.has_started);
         let (account, is_cut_off) = self.close(None);
         let failure = (!self.is_destroyed).then(|| self.machine.failure(has_started));
+        if self.is_destroyed && !has_started && account.is_none() {
+            self.warnings.push(self.machine.why_not_up());
+        }
         let Machine { runtime, boundary, .. } = self.machine;
         let mut summary = merge(&*boundary, runtime.finish(command_failed)?, account);
         summary.warnings.splice(..0, self.warnings);
@@ -429,7 +432,9 @@ impl<'a> Running<'a> {
 fn merge(boundary: &dyn super::Boundary, mut outer: Summary, inner: Option<Account>) -> Summary {
     outer.enforced = boundary.enforced(outer.enforced, inner.as_ref().map(|inner| &inner.enforced));
     // What the runtime itself was refused is no option's to allow.
-    outer.denials.retain(|denial| denial.kind != DenialKind::Syscall && denial.rule != "limits.pids");
+    outer
+        .denials
+        .retain(|denial| denial.kind != DenialKind::Syscall && denial.rule != "limits.pids");
     let Some(Account { out_of_memory, usage, denials, warnings, .. }) = inner else { return outer };
     outer.out_of_memory |= out_of_memory;
     outer.usage.cpu_time = outer.usage.cpu_time.max(usage.cpu_time);
