@@ -34,11 +34,13 @@ pub struct Error {
     message: String,
     errno: Option<i32>,
     remedy: Option<String>,
+    /// The tier that was asked for, once that is known.
+    tier: Option<String>,
 }
 
 impl Error {
     fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), errno: None, remedy: None }
+        Self { kind, message: message.into(), errno: None, remedy: None, tier: None }
     }
 
     pub(crate) fn input(message: impl Into<String>) -> Self {
@@ -68,6 +70,14 @@ impl Error {
     pub(crate) fn with_kind(mut self, kind: ErrorKind) -> Self {
         self.kind = kind;
         self
+    }
+
+    pub(crate) fn on_tier(self, tier: impl fmt::Display) -> Self {
+        Self { tier: Some(tier.to_string()), ..self }
+    }
+
+    pub(crate) fn tier(&self) -> Option<&str> {
+        self.tier.as_deref()
     }
 
     /// For a failure of the machinery at a time when the command cannot have run.

@@ -224,7 +224,9 @@ impl From<Error> for Report {
             ErrorKind::InvalidInput | ErrorKind::Setup => Outcome::SetupFailed,
             ErrorKind::Runtime => Outcome::RuntimeFailed,
         };
-        Self { error: Some(error.to_string()), ..Self::new(outcome, FAILURE_STATUS.into()) }
+        let report = Self::new(outcome, FAILURE_STATUS.into());
+        let tier = error.tier().map_or_else(|| report.tier.clone(), Into::into);
+        Self { error: Some(error.to_string()), tier, ..report }
     }
 }
 

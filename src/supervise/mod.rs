@@ -72,6 +72,11 @@ enum Source {
 
 /// Must be called in a process with one thread, whose signals and timers it takes over.
 pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+    let tier = plan.tier;
+    supervise(plan, io, caller).map_err(|error| error.on_tier(tier))
+}
+
+fn supervise(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
     let mut course =
         Course::begin(plan.tier, plan.limits.timeout, plan.limits.stop_timeout, Cause::TimedOut);
     course.ending.program = plan.process.args.first().cloned();

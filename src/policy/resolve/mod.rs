@@ -46,6 +46,11 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 }
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
+    let tier = super::trust::tier_of(&layers.settings)?.unwrap_or_default();
+    resolve(layers, args, host).map_err(|error| error.on_tier(tier))
+}
+
+fn resolve(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
     let Layers { settings, mut guarded, root, stays, change_set, resumes } = layers;
     let mut settings = settings.with_defaults()?;
     let applies = recording::stand_in_for_writes(&mut settings);

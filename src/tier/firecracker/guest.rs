@@ -40,6 +40,9 @@ pub(super) const DATA: &str = "/data";
 /// On the second disk: a change set's directory, its upper layer, and the overlay's scratch space.
 pub(super) const SET_DIRECTORIES: [&str; 3] = ["set", "set/upper", "set/work"];
 
+/// Starts each line that the init writes to the console.
+pub(super) const SIGNATURE: &str = "agentbox-guest: ";
+
 /// How long a device may take to appear.
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -50,7 +53,7 @@ pub(in crate::tier) fn serve_if_init() {
     }
     // The console is all that the supervisor hears of this, and the restart ends the VMM.
     if let Err(error) = serve() {
-        eprintln!("{error}");
+        eprintln!("{SIGNATURE}{error}");
     }
     let _ = reboot(RebootCommand::Restart);
     sys::process::exit(1)

@@ -181,6 +181,9 @@ pub(crate) fn kvm_problem() -> Option<Error> {
 
 /// For a VMM that has ended with `log` before its guest was up.
 pub(super) fn diagnose(is_jailed: bool, log: &str) -> Option<Error> {
+    if log.contains(guest::SIGNATURE) {
+        return None;
+    }
     kvm_problem().or_else(|| {
         (!is_jailed && log.contains("Permission denied") && log.contains(KVM)).then(|| {
             Error::setup(format!("firecracker runs unprivileged, and so cannot open {KVM}"))
