@@ -17,6 +17,8 @@
 mod bad_input;
 mod caches;
 mod changes;
+mod choosing;
+mod conformance;
 mod denials;
 mod files;
 mod git;
@@ -66,6 +68,8 @@ fn main() -> ExitCode {
         bad_input::tests(),
         caches::tests(),
         changes::tests(),
+        choosing::tests(),
+        conformance::tests(),
         denials::tests(),
         files::tests(),
         git::tests(),

@@ -23,7 +23,7 @@ pub(crate) enum Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    pub(crate) fn encode(&self, out: &mut impl Extend<u8>) {
+    pub(crate) fn encode(&self, out: &mut impl for<'b> Extend<&'b u8>) {
         let (kind, stream, number, bytes): (u8, _, _, &[u8]) = match *self {
             Self::Message(bytes) => (0, 0, None, bytes),
             Self::Bulk(bytes) => (1, 0, None, bytes),
@@ -34,8 +34,9 @@ impl<'a> Frame<'a> {
         };
         // The other side refuses a frame of the greatest length.
         let number = number.unwrap_or(bytes.len().try_into().unwrap_or(u32::MAX));
-        out.extend([kind].into_iter().chain(stream.to_le_bytes()).chain(number.to_le_bytes()));
-        out.extend(bytes.iter().copied());
+        for part in [&[kind][..], &stream.to_le_bytes(), &number.to_le_bytes(), bytes] {
+            out.extend(part);
+        }
     }
 
     /// The first frame of `bytes` and what follows it, or `None` if it is not all there yet.

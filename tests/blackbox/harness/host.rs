@@ -1,11 +1,13 @@
 //! The machine under the tests, and the users who call agentbox on it.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use rustix::process::{Pid, getegid, geteuid};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, getegid, geteuid, pidfd_open};
 
 /// The search path of everything that the tests start: what an ordinary user can reach.
 pub const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -121,4 +123,30 @@ pub fn confined_processes_in(directory: impl AsRef<Path>) -> Vec<Pid> {
     let mut found = processes_in(directory);
     found.retain(|pid| fs::read_link(format!("/proc/{pid}/ns/pid")).is_ok_and(|ns| ns != own));
     found
+}
+
+/// A process, which stays the same one whoever gets its PID next.
+pub struct Process {
+    pub pid: Pid,
+    pidfd: OwnedFd,
+}
+
+impl Process {
+    pub fn has_exited(&self) -> bool {
+        poll(&mut [PollFd::new(&self.pidfd, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+    }
+}
+
+pub fn descendants_of(ancestor: Pid) -> Vec<Process> {
+    let parent_of = |pid: Pid| {
+        let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+        Pid::from_raw(stat.rsplit(')').next()?.split_whitespace().nth(1)?.parse().ok()?)
+    };
+    let all = fs::read_dir("/proc").unwrap().flatten();
+    all.filter_map(|entry| Pid::from_raw(entry.file_name().to_str()?.parse().ok()?))
+        .filter(|&pid| {
+            std::iter::successors(parent_of(pid), |&pid| parent_of(pid)).any(|it| it == ancestor)
+        })
+        .filter_map(|pid| Some(Process { pid, pidfd: pidfd_open(pid, PidfdFlags::empty()).ok()? }))
+        .collect()
 }

@@ -10,7 +10,10 @@ mod terminal;
 mod world;
 
 pub use developer::AUTHOR;
-pub use host::{Caller, Host, PATH, confined_processes_in, eventually, processes_in};
+pub use host::{
+    Caller, Host, PATH, confined_processes_in, descendants_of, eventually, processes_in,
+};
+pub use named::Named;
 pub use output::{Output, Report, status_field};
 pub use run::{Run, Running};
 pub(crate) use suite::test;
