@@ -99,7 +99,7 @@ pub struct Enforced {
     pub memory: String,
     /// `cgroup-v2`, `cgroup-v1`, or `affinity`: the command is bound to whole cores.
     pub cpu: String,
-    /// `cgroup-v2`, `cgroup-v1`, or `rlimit`: the user namespace's `RLIMIT_NPROC`.
+    /// `cgroup-v2`, `cgroup-v1`, `rlimit`: the user namespace's `RLIMIT_NPROC`, or `watch`.
     pub pids: String,
     /// `default`, or `profile` for a user's profile on top of the fixed floor.
     pub seccomp: String,
@@ -113,7 +113,8 @@ pub struct Enforced {
     /// Who the command is to the host: `caller`, `unprivileged` or `workspace-owner`.
     pub user: String,
     /// What keeps the host's Unix sockets out of reach: `landlock`, or only `mounts`, in which
-    /// case a socket beneath a granted directory can be reached.
+    /// case a socket beneath a granted directory can be reached. On the process tier, `seccomp`
+    /// means that no Unix socket can be made but a connected pair.
     pub host_sockets: String,
     /// On a tier with a kernel of its own, what runs that kernel, and how.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -200,7 +200,7 @@ struct Process {
     /// Drop a capability that the policy adds, or ALL
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     cap_drop: Vec<Capability>,
-    /// seccomp=FILE replaces the allow-list with a profile in Docker's format
+    /// seccomp=FILE (a profile in Docker's format), apparmor=PROFILE, or label=type:TYPE and its like
     #[arg(long, value_name = "OPTION", action = ArgAction::Append)]
     security_opt: Vec<SecurityOption>,
     /// Allow one more system call, perhaps only with this first argument
@@ -241,6 +241,8 @@ impl FromStr for Inherited {
 #[derive(Clone)]
 enum SecurityOption {
     Seccomp(UserPath),
+    AppArmor(String),
+    Label(String),
     /// It asks for what is always so.
     Redundant,
 }
@@ -259,9 +261,11 @@ impl FromStr for SecurityOption {
                 "allow single calls with --allow-syscall, or give seccomp=FILE",
             ),
             ("seccomp", file) => UserPath::from_os(file.as_ref()).map(Self::Seccomp),
+            ("apparmor", profile) => Ok(Self::AppArmor(profile.to_owned())),
+            ("label", part) => Ok(Self::Label(part.to_owned())),
             _ => refuse(
                 "is not a security option of this build",
-                "use seccomp=FILE or no-new-privileges",
+                "use seccomp=FILE, apparmor=PROFILE, label=PART or no-new-privileges",
             ),
         }
     }
@@ -371,10 +375,14 @@ impl Options {
             (process.cap_add, process.cap_drop, process.allow_syscall);
         (to.entrypoint, to.hostname) = (process.entrypoint, process.hostname);
         to.env_files = process.env_file.iter().map(from_here).collect();
-        to.seccomp = process.security_opt.iter().rev().find_map(|option| match option {
-            SecurityOption::Seccomp(file) => Some(from_here(file)),
-            SecurityOption::Redundant => None,
-        });
+        for option in process.security_opt {
+            match option {
+                SecurityOption::Seccomp(file) => to.seccomp = Some(from_here(&file)),
+                SecurityOption::AppArmor(profile) => to.apparmor = Some(profile),
+                SecurityOption::Label(part) => to.label.push(part),
+                SecurityOption::Redundant => {}
+            }
+        }
         docker.add_to(&mut settings);
         settings
     }

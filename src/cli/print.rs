@@ -80,6 +80,8 @@ fn sentence(denial: &Denial) -> String {
         (DenialKind::Limit, "lifetime") => "the sandbox's lifetime is over".to_owned(),
         (DenialKind::Limit, "memory") => "out of memory".to_owned(),
         (DenialKind::Limit, "pids") => "reached the limit on processes".to_owned(),
+        (DenialKind::Limit, "cpu") => "used up its CPU time".to_owned(),
+        (DenialKind::Limit, "fsize") => "reached the limit on a file's size".to_owned(),
         (DenialKind::Limit, _) => format!("{target} is full"),
         (DenialKind::Syscall, _) => format!("refused the system call {target}"),
         (DenialKind::File, _) if rule == "guard" => {

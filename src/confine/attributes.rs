@@ -12,7 +12,7 @@ use crate::{
 };
 
 /// Some of these need capabilities that the process is about to lose.
-pub(super) fn apply(attributes: &Attributes, procfs: &Procfs) -> Result<()> {
+pub(crate) fn apply(attributes: &Attributes, procfs: &Procfs) -> Result<()> {
     let Attributes {
         scheduler,
         io_priority,

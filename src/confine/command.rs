@@ -3,7 +3,10 @@
 use std::{
     ffi::{CString, OsStr, OsString},
     io,
-    os::{fd::OwnedFd, unix::ffi::OsStrExt},
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::ffi::OsStrExt,
+    },
     path::Path,
 };
 
@@ -16,6 +19,7 @@ use rustix::{
     time::{ClockId, clock_gettime},
 };
 
+use super::landlock::Ruleset;
 use crate::{
     error::{Error, Result, Step, describe},
     plan::{Invocation, Rlimit, variable_name},
@@ -48,6 +52,8 @@ pub(crate) struct Command {
     plain_filter: Vec<u8>,
     is_traced: bool,
     notifies_renames: bool,
+    /// Where the reaper must stay outside the command's Landlock domain.
+    fence: Option<Ruleset>,
 }
 
 pub(crate) enum Spawned {
@@ -179,7 +185,17 @@ impl Command {
             plain_filter,
             is_traced: !extras.traced.is_empty(),
             notifies_renames: extras.notifies_renames,
+            fence: None,
         }
+    }
+
+    pub(crate) fn fenced_by(self, rules: Ruleset) -> Self {
+        Self { fence: Some(rules), ..self }
+    }
+
+    /// The descriptor that must stay open until the command has started, if any.
+    pub(crate) fn fence(&self) -> Option<BorrowedFd<'_>> {
+        self.fence.as_ref().map(AsFd::as_fd)
     }
 
     pub(crate) fn program(&self, invocation: &Invocation) -> Result<Program> {
@@ -241,6 +257,10 @@ impl Command {
         if let Some(count) = self.cores {
             bind_to_cores(count).map_err(failed("bind the command to its cores"))?;
         }
+        if let Some(fence) = &self.fence {
+            let terminal = has_terminal.then(rustix::stdio::stdin);
+            fence.enforce(terminal).map_err(failed("apply Landlock"))?;
+        }
         program.set_limits().map_err(failed("set a resource limit"))?;
         if self.is_traced {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
@@ -248,7 +268,7 @@ impl Command {
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
         match sys::security::load_filter_with_listener(
             &self.notifying_filter,
-            self.notifies_renames,
+            self.notifies_renames || self.fence.is_some(),
         ) {
             // Under `--ulimit nofile`, there may be no room for its descriptor either.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EMFILE)) => {

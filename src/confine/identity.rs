@@ -107,6 +107,11 @@ pub(crate) fn choose(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -
     })
 }
 
+/// Whether the caller's user namespace has a user and a group of this number.
+pub(crate) fn exists(id: u32, procfs: &Procfs) -> Result<bool> {
+    Ok(Available::read(procfs).step("read the caller's id maps")?.has(id))
+}
+
 /// Running as root is too high a price for the few files in such a grant that only root can read.
 fn is_readable_without_root(bind: &Bind) -> bool {
     bind.access == Access::ReadOnly

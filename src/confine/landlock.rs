@@ -1,12 +1,15 @@
 //! Landlock: a second opinion on what the mounts allow, and the fence around the host's sockets.
 
-use std::os::fd::BorrowedFd;
+use std::{
+    io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+};
 
 use landlock::{
-    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, Ruleset, RulesetAttr,
+    ABI, Access, AccessFs, BitFlags, CompatLevel, Compatible, PathBeneath, RulesetAttr,
     RulesetCreated, RulesetCreatedAttr, RulesetError, RulesetStatus, Scope,
 };
-use rustix::fs::FileType;
+use rustix::fs::{FileType, Mode, OFlags};
 
 use crate::{
     error::{Error, Result, Step},
@@ -15,6 +18,9 @@ use crate::{
 
 /// Version 1 cannot allow a rename between directories, which every build tool needs.
 const OLDEST_USABLE: u32 = 2;
+
+const GUARDS_TRUNCATION: u32 = 3;
+const SCOPES_SIGNALS: u32 = 6;
 
 /// The first version that controls connections to Unix sockets by path.
 const GUARDS_SOCKET_PATHS: u32 = 9;
@@ -31,6 +37,14 @@ impl Abi {
         }
     }
 
+    pub(crate) fn guards_truncation(self) -> bool {
+        self.0 >= GUARDS_TRUNCATION
+    }
+
+    pub(crate) fn scopes_signals(self) -> bool {
+        self.0 >= SCOPES_SIGNALS
+    }
+
     pub(crate) fn guards_socket_paths(self) -> bool {
         self.0 >= GUARDS_SOCKET_PATHS
     }
@@ -40,7 +54,11 @@ impl Abi {
 #[derive(Clone, Copy)]
 pub(crate) enum Grant {
     Read,
+    /// The names in directories, and no file.
+    List,
     Write,
+    /// As `Write`, but nothing there can be executed.
+    WriteData,
     /// Writing what exists, and `ioctl`.
     Device,
 }
@@ -55,6 +73,9 @@ pub(crate) enum Fence {
     Everything,
     /// For a container, whose processes are started one by one and must reach each other.
     Files,
+    /// Signals and Unix sockets, and no file.
+    Neighbours,
+    Signals,
 }
 
 impl Fence {
@@ -62,6 +83,17 @@ impl Fence {
         match self {
             Self::Everything => AccessFs::from_all(abi),
             Self::Files => AccessFs::from_all(abi) & !AccessFs::ResolveUnix,
+            // A domain that does not mention `Refer` can forbid every move between directories.
+            Self::Neighbours => AccessFs::from_all(abi) & (AccessFs::ResolveUnix | AccessFs::Refer),
+            Self::Signals => AccessFs::Refer.into(),
+        }
+    }
+
+    fn scopes(self, abi: ABI) -> BitFlags<Scope> {
+        match self {
+            Self::Everything | Self::Neighbours => Scope::from_all(abi),
+            Self::Files => BitFlags::empty(),
+            Self::Signals => Scope::Signal.into(),
         }
     }
 }
@@ -77,34 +109,53 @@ impl Rules {
         }
         let abi = ABI::from(abi.0.cast_signed());
         // By default the crate drops in silence whatever the kernel lacks.
-        let mut ruleset = Ruleset::default()
+        let mut ruleset = landlock::Ruleset::default()
             .set_compatibility(CompatLevel::HardRequirement)
             .handle_access(fence.handled(abi))
             .map_err(failed)?;
-        let scopes = Scope::from_all(abi);
-        if fence == Fence::Everything && !scopes.is_empty() {
+        let scopes = fence.scopes(abi);
+        if !scopes.is_empty() {
             ruleset = ruleset.scope(scopes).map_err(failed)?;
         }
-        Ok(Self(Some((ruleset.create().map_err(failed)?, abi)), fence))
+        let mut ruleset = ruleset.create().map_err(failed)?;
+        if matches!(fence, Fence::Neighbours | Fence::Signals) {
+            let root = sys::fs::open_exact("/".as_ref()).step("open the root directory")?;
+            ruleset = ruleset.add_rule(PathBeneath::new(root, AccessFs::Refer)).map_err(failed)?;
+        }
+        Ok(Self(Some((ruleset, abi)), fence))
     }
 
     pub(crate) fn allow(&mut self, place: BorrowedFd, grant: Grant) -> Result<()> {
         let Some((ruleset, abi)) = &mut self.0 else { return Ok(()) };
         let file_type =
             FileType::from_raw_mode(rustix::fs::fstat(place).step("inspect a grant")?.st_mode);
+        let write = !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix);
         let mut access: BitFlags<AccessFs> = match grant {
+            Grant::List => AccessFs::ReadDir.into(),
             Grant::Read => AccessFs::from_read(*abi),
             Grant::Device => AccessFs::WriteFile | AccessFs::Truncate | AccessFs::IoctlDev,
             // A socket of the host is reachable only if a grant names it. The sandbox's own
             // sockets need no rule.
             Grant::Write if file_type == FileType::Socket => BitFlags::all(),
-            Grant::Write => !(AccessFs::MakeChar | AccessFs::MakeBlock | AccessFs::ResolveUnix),
+            Grant::Write => write,
+            Grant::WriteData => write & !AccessFs::Execute,
         };
         access &= self.1.handled(*abi);
         if file_type != FileType::Directory {
             access &= AccessFs::from_file(*abi);
         }
+        if access.is_empty() {
+            return Ok(());
+        }
         ruleset.add_rule(PathBeneath::new(place, access)).map(drop).map_err(failed)
+    }
+
+    pub(crate) fn into_ruleset(self) -> Result<Ruleset> {
+        let usable = self.0.and_then(|(ruleset, abi)| {
+            let terminal = AccessFs::from_file(abi) & !(AccessFs::Execute | AccessFs::ResolveUnix);
+            Some(Ruleset { fd: Option::<OwnedFd>::from(ruleset)?, terminal })
+        });
+        usable.ok_or_else(|| Error::setup("the kernel has no usable Landlock"))
     }
 
     pub(crate) fn enforce(self) -> Result<()> {
@@ -113,5 +164,31 @@ impl Rules {
             RulesetStatus::FullyEnforced => Ok(()),
             _ => Err(Error::setup("the kernel enforced only part of the Landlock rules")),
         }
+    }
+}
+
+/// Rules that a command takes on by itself, just before it executes.
+pub(crate) struct Ruleset {
+    fd: OwnedFd,
+    terminal: BitFlags<AccessFs>,
+}
+
+impl Ruleset {
+    /// Adds what only exists by now: the process's own directory in `/proc`, and its terminal.
+    /// Does not allocate.
+    pub(crate) fn enforce(&self, terminal: Option<BorrowedFd>) -> io::Result<()> {
+        let allow = |place, access: BitFlags<AccessFs>| {
+            sys::security::landlock_allow(self.fd.as_fd(), place, access.bits())
+        };
+        let own = rustix::fs::open(c"/proc/self", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        allow(own.as_fd(), AccessFs::ReadFile | AccessFs::ReadDir)?;
+        terminal.map_or(Ok(()), |terminal| allow(terminal, self.terminal))?;
+        sys::security::landlock_enforce(self.fd.as_fd())
+    }
+}
+
+impl AsFd for Ruleset {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
     }
 }

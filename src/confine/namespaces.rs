@@ -204,12 +204,16 @@ pub(crate) fn refusal(step: &str, cause: io::Error, procfs: &Procfs) -> Error {
             "the caller is at its limit of processes or memory; end some"
         }
         _ if is("kernel/apparmor_restrict_unprivileged_userns", "1") => {
-            "AppArmor restricts user namespaces here; give agentbox a profile with the `userns` permission"
+            "AppArmor restricts user namespaces here; install the profile deploy/apparmor/agentbox in /etc/apparmor.d and load it with `apparmor_parser -r`"
         }
         _ if is("kernel/unprivileged_userns_clone", "0") => {
             "set the sysctl kernel.unprivileged_userns_clone to 1"
         }
         _ => "this host, or the container or chroot around the caller, must allow user namespaces",
     };
-    Error::setup(format!("cannot {step}")).caused_by(cause).with_remedy(remedy)
+    let is_busy = matches!(cause.raw_os_error(), Some(libc::EAGAIN | libc::ENOMEM));
+    let otherwise = if is_busy { "" } else { ", or use --tier process, which needs no namespace" };
+    Error::setup(format!("cannot {step}"))
+        .caused_by(cause)
+        .with_remedy(format!("{remedy}{otherwise}"))
 }

@@ -3,7 +3,10 @@
 use rustix::{
     fs::Mode,
     io::Errno,
-    process::{DumpableBehavior, Gid, Uid, set_dumpable_behavior, umask},
+    process::{
+        DumpableBehavior, Gid, Uid, getegid, geteuid, getgroups, parent_process_death_signal,
+        set_dumpable_behavior, set_parent_process_death_signal, umask,
+    },
     thread::{
         CapabilitiesSecureBits as Bits, CapabilitySet, CapabilitySets, capabilities,
         clear_ambient_capability_set, configure_capability_in_ambient_set, set_capabilities,
@@ -68,6 +71,54 @@ pub(super) fn assume(process: &Process, loads_filter: bool) -> Result<()> {
     } else {
         set_no_new_privs(true).step("set no_new_privs")
     }
+}
+
+/// For a process in the caller's own user namespace: takes the ids of `stranger`, and keeps no
+/// capability. Under `no_new_privs` not even uid 0 regains one by `execve`.
+pub(crate) fn renounce(stranger: Option<Ids>) -> Result<()> {
+    if capabilities(None).step("read the capabilities")?.effective.contains(CapabilitySet::SETPCAP)
+    {
+        set_capabilities_secure_bits(Bits::NO_ROOT | Bits::NO_ROOT_LOCKED)
+            .step("lock the secure bits")?;
+        sys::security::narrow_bounding_set(0).step("clear the bounding set")?;
+    }
+    if let Some(ids) = stranger {
+        let changed = set_thread_groups(&[]).step("drop the caller's groups");
+        changed.and_then(|()| change_ids(ids)).map_err(|error| {
+            error.with_remedy("root needs CAP_SETUID and CAP_SETGID, or call as an ordinary user")
+        })?;
+    }
+    drop_remaining()?;
+    // A change of ids resets it to what a sysctl says.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
+    set_no_new_privs(true).step("set no_new_privs")
+}
+
+/// Does `work` with no more power over files than the command has: with no capability, and with the
+/// ids of `stranger`. The real ids stay ours, so that user cannot signal or trace us meanwhile.
+pub(crate) fn acting_as<T>(stranger: Option<Ids>, work: impl FnOnce() -> T) -> std::io::Result<T> {
+    let held = capabilities(None)?;
+    if held.effective.is_empty() {
+        return Ok(work());
+    }
+    let (uid, gid, groups) = (geteuid(), getegid(), getgroups()?);
+    // A change of ids disarms it.
+    let death_signal = parent_process_death_signal()?;
+    if let Some(ids) = stranger {
+        set_thread_groups(&[])?;
+        set_thread_res_gid(None, Gid::from_raw(ids.gid), None)?;
+        set_thread_res_uid(None, Uid::from_raw(ids.uid), None)?;
+    }
+    set_capabilities(None, CapabilitySets { effective: CapabilitySet::empty(), ..held })?;
+    let result = work();
+    set_capabilities(None, held)?;
+    if stranger.is_some() {
+        set_thread_res_uid(None, uid, None)?;
+        set_thread_res_gid(None, gid, None)?;
+        set_thread_groups(&groups)?;
+    }
+    set_parent_process_death_signal(death_signal)?;
+    Ok(result)
 }
 
 fn log_in(ids: Ids, login: &Login) -> Result<()> {

@@ -75,6 +75,7 @@ pub(crate) fn open(settings: &Settings) -> io::Result<Pty> {
         .ok()
         .filter(|fd| fstatfs(fd).is_ok_and(|fs| fs.f_type == libc::DEVPTS_SUPER_MAGIC));
     let master = master
+        .or_else(hosts_multiplexer)
         .ok_or_else(|| io::Error::other("no terminal can be had from a devpts at /dev/pts"))?;
     unlockpt(&master)?;
     // From the master, not by a path that something else could occupy.
@@ -82,6 +83,15 @@ pub(crate) fn open(settings: &Settings) -> io::Result<Pty> {
     settings.apply(&slave)?;
     ioctl_tiocsctty(&slave)?;
     Ok(Pty { master, slave })
+}
+
+/// For a process with no devpts of its own. A host's has its multiplexer outside it.
+fn hosts_multiplexer() -> Option<OwnedFd> {
+    let is_multiplexer =
+        |path| rustix::fs::lstat(path).is_ok_and(|it| it.st_rdev == rustix::fs::makedev(5, 2));
+    let flags = OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC;
+    (is_multiplexer("/dev/pts/ptmx") && is_multiplexer("/dev/ptmx"))
+        .then(|| openat2(CWD, "/dev/ptmx", flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok())?
 }
 
 /// Puts these on descriptors 0 to 2.

@@ -42,21 +42,40 @@ pub(crate) fn runtime() -> PathBuf {
     let uid = rustix::process::geteuid().as_raw();
     // `su` and `sudo -E` leave the variable pointing at another user's directory.
     let own = |dir: &PathBuf| fs::metadata(dir).is_ok_and(|meta| meta.uid() == uid);
-    let writable = |dir: &PathBuf| rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok();
     match from_env("XDG_RUNTIME_DIR")
         .filter(own)
-        .or((uid == 0).then(|| "/run".into()).filter(writable))
+        .or((uid == 0).then(|| "/run".into()).filter(|dir: &PathBuf| is_writable(dir)))
     {
         Some(dir) => dir.join(NAME),
         None => format!("/tmp/{NAME}-{uid}").into(),
     }
 }
 
+/// For the process tier's scratch space. Root's command must reach it, which rules out [`runtime`].
+pub(crate) fn scratch() -> PathBuf {
+    let name = format!("{NAME}-scratch-{}", rustix::process::geteuid().as_raw());
+    let usable = |parent: &str| {
+        let dir = super::paths::real(parent.as_ref()).ok()?.join(&name);
+        let is_usable = match check_private(&dir) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => is_writable(parent.as_ref()),
+            checked => checked.is_ok() && is_writable(&dir),
+        };
+        is_usable.then_some(dir)
+    };
+    let found = ["/var/tmp", "/tmp", "/dev/shm"].into_iter().find_map(usable);
+    found.unwrap_or_else(|| Path::new("/tmp").join(name))
+}
+
+fn is_writable(dir: &Path) -> bool {
+    rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
+}
+
 /// Every directory of agentbox's own, which no sandbox may see.
-pub(crate) fn all(host: &Host) -> [PathBuf; 5] {
+pub(crate) fn all(host: &Host) -> [PathBuf; 6] {
     [
         config(host),
         runtime(),
+        scratch(),
         state(host),
         data(host),
         xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME),

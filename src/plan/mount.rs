@@ -206,6 +206,8 @@ pub(crate) struct Audit {
     /// Host paths that are guarded, read-only or hidden. What changes there is the host's doing.
     pub sealed: BTreeSet<PathBuf>,
     pub absent: Vec<Obeyed>,
+    /// What would be guarded, on a tier that has no mounts to do it with.
+    pub unguarded: BTreeSet<Obeyed>,
     /// Host paths that are guarded, or that a grant names. Changes to them are no surprise.
     pub settled: BTreeSet<PathBuf>,
 }

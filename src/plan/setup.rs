@@ -11,6 +11,7 @@ use super::{Namespace, Period};
 
 #[derive(Debug, Default)]
 pub(crate) struct Setup {
+    pub scratch: Option<Scratch>,
     /// Namespaces that exist already.
     pub joined: Vec<(Namespace, PathBuf)>,
     pub id_maps: IdMaps,
@@ -228,4 +229,22 @@ pub(crate) struct Scheduler {
     pub runtime: u64,
     pub deadline: u64,
     pub period: u64,
+}
+
+/// The directory on the host that takes the place of a private home and `/tmp` on the process tier.
+#[derive(Debug)]
+pub(crate) struct Scratch {
+    pub dir: PathBuf,
+    /// The caller's own home, beneath which the plan's mounts have their targets.
+    pub hosts_home: PathBuf,
+}
+
+impl Scratch {
+    pub(crate) fn home(&self) -> PathBuf {
+        self.dir.join("home")
+    }
+
+    pub(crate) fn tmp(&self) -> PathBuf {
+        self.dir.join("tmp")
+    }
 }

@@ -145,6 +145,10 @@ table! {
         cap_drop: Vec<Capability>,
         /// A profile in Docker's format to replace the allow-list, relative to the policy's file.
         seccomp: Option<UserPath>,
+        /// The AppArmor profile under which the command runs. It must be loaded.
+        apparmor: Option<String>,
+        /// Parts of the command's SELinux label, as `user:`, `role:`, `type:` or `level:` and a value.
+        label: Vec<String>,
         /// System calls to allow beyond the allow-list or profile, as `NAME[:FIRST_ARGUMENT]`.
         allow_syscalls: Vec<Syscall>,
     }
@@ -156,6 +160,9 @@ impl Settings {
         self.tier = trust::tier_of(&self)?;
         let mut defaults = super::file::defaults()?;
         defaults.description.take_if(|_| !self.is_unset());
+        if self.tier == Some(Tier::Process) {
+            defaults.stack(super::resolve::process_tier::defaults(&self));
+        }
         Ok(defaults.under(self))
     }
 

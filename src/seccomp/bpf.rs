@@ -108,6 +108,26 @@ impl Program {
         ]);
     }
 
+    /// Appends: call `number` gets `verdict` if an argument, an `int`, is `value` under `mask`.
+    pub(crate) fn decide_if(
+        &mut self,
+        number: u32,
+        argument: u32,
+        mask: u32,
+        value: u32,
+        verdict: Verdict,
+    ) {
+        const AND: u16 = 0x54;
+        self.0.extend([
+            plain(LOAD_WORD, NUMBER),
+            branch(JUMP_IF_EQUAL, number, 0, 4),
+            plain(LOAD_WORD, ARGUMENTS + 8 * argument),
+            plain(AND, mask),
+            branch(JUMP_IF_EQUAL, value, 0, 1),
+            plain(RETURN, action(verdict)),
+        ]);
+    }
+
     /// Appends: every call gets `verdict`.
     pub(crate) fn decide_rest(&mut self, verdict: Verdict) {
         self.0.push(plain(RETURN, action(verdict)));

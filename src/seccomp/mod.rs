@@ -6,6 +6,7 @@ pub(crate) mod container;
 mod interpreter;
 pub(crate) mod names;
 pub(crate) mod profile;
+mod shared_host;
 #[cfg(test)]
 mod source;
 #[cfg(test)]
@@ -13,7 +14,7 @@ mod tests;
 
 use libseccomp::ScmpArch;
 
-pub(crate) use self::bpf::Program;
+pub(crate) use self::{bpf::Program, shared_host::Gaps};
 use crate::{
     error::{Error, Result},
     plan::{Seccomp, filter::Verdict},
@@ -52,8 +53,20 @@ fn renames() -> impl Iterator<Item = u32> {
 ///
 /// The floor comes first, so nothing later can allow what it refuses, or see a foreign ABI.
 pub(crate) fn for_command(seccomp: &Seccomp, extras: &Extras) -> Result<Program> {
+    for_command_on(seccomp, extras, None)
+}
+
+/// As [`for_command`]. With `shared_host`, for a command that has no namespaces.
+pub(crate) fn for_command_on(
+    seccomp: &Seccomp,
+    extras: &Extras,
+    shared_host: Option<Gaps>,
+) -> Result<Program> {
     let mut program = Program::from_bytes(FLOOR);
     program.defer_allowed();
+    if let Some(gaps) = shared_host {
+        shared_host::append(&mut program, gaps);
+    }
     if extras.fixed_affinity {
         program.decide(native(libc::SYS_sched_setaffinity), Verdict::REFUSE);
     }

@@ -29,7 +29,7 @@ enum Action {
     Kill,
 }
 
-/// Holds if the argument is any value of `is`, or has any bit of `has`.
+/// Holds if the argument is any value of `is`, has any bit of `has`, or differs from one of `not`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct When {
@@ -38,6 +38,8 @@ struct When {
     is: Vec<u64>,
     #[serde(default)]
     has: Vec<u64>,
+    #[serde(default)]
+    not: Vec<u64>,
 }
 
 impl When {
@@ -45,11 +47,9 @@ impl When {
         // The kernel ignores the upper half of an `int`, so the filter must too.
         let values = self.is.iter().map(|&value| (u32::MAX.into(), value));
         let bits = self.has.iter().map(|&bit| (bit, bit));
-        values.chain(bits).map(|(mask, value)| Condition {
-            argument: self.arg,
-            test: Test::MaskedEqual(mask),
-            value,
-        })
+        let masked = values.chain(bits).map(|(mask, value)| (Test::MaskedEqual(mask), value));
+        let others = self.not.iter().map(|&value| (Test::NotEqual, value));
+        masked.chain(others).map(|(test, value)| Condition { argument: self.arg, test, value })
     }
 }
 

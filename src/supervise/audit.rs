@@ -94,9 +94,39 @@ impl<'a> Auditor<'a> {
         }
     }
 
+    /// On the process tier nothing is read-only beneath a writable grant, so a change to what
+    /// existed counts as much as a new file.
+    fn check_unguarded(&mut self) {
+        for Obeyed { path, reader } in &self.audit.unguarded {
+            let Ok(meta) = path.symlink_metadata() else {
+                self.warnings
+                    .insert(format!("{} was moved or removed during the run", path.display()));
+                continue;
+            };
+            let files = match reader {
+                _ if !meta.is_dir() => vec![path.clone()],
+                Reader::Tools => files_beneath(path),
+                _ => git::hooks(path).map(|hook| hook.path()).collect(),
+            };
+            // A directory that has been swapped in brings files with old stamps.
+            if meta.is_dir() && self.has_changed(path) {
+                self.name(path);
+            }
+            for file in files {
+                match reader {
+                    _ if !self.has_changed(&file) => {}
+                    Reader::Tools => self.name(&file),
+                    Reader::GitConfig if inert::is_inert_file(&file) => self.name(&file),
+                    _ => self.set_aside(&file, *reader),
+                }
+            }
+        }
+    }
+
     /// Checks everything, after a run or a call, and returns what is new.
     pub(super) fn check(&mut self, run_time: Duration) -> Vec<String> {
         self.check_absent(|_| true);
+        self.check_unguarded();
         let budget =
             DIRECTORIES_SEARCHED + run_time.as_micros() / RUN_TIME_PER_DIRECTORY.as_micros();
         let mut indexes = BTreeSet::new();
@@ -294,6 +324,22 @@ fn rename_aside(dir: &Path, name: &Path) -> io::Result<PathBuf> {
         }
     }
     Err(Errno::EXIST.into())
+}
+
+/// What lies beneath `root`, the shallowest first and within bounds.
+fn files_beneath(root: &Path) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    let mut pending = VecDeque::from([root.to_owned()]);
+    for _ in 0..DIRECTORIES_SEARCHED {
+        let Some(dir) = pending.pop_front() else { break };
+        for entry in git::entries(&dir) {
+            match entry.file_type() {
+                Ok(kind) if kind.is_dir() => pending.push_back(entry.path()),
+                _ => files.push(entry.path()),
+            }
+        }
+    }
+    files
 }
 
 /// The directories at or beneath `root` that have a `.git`, the shallowest first.

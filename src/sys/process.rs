@@ -36,12 +36,24 @@ pub(crate) struct Child {
     pub pid: Pid,
     pidfd: OwnedFd,
     is_reaped: bool,
+    fatal: Signal,
 }
 
 impl Child {
     /// For a process that a child of ours has made with `CLONE_PARENT`.
     pub(crate) fn adopt(pid: Pid) -> io::Result<Self> {
-        Ok(Self { pid, pidfd: pidfd_open(pid, PidfdFlags::empty())?, is_reaped: false })
+        Ok(Self {
+            pid,
+            pidfd: pidfd_open(pid, PidfdFlags::empty())?,
+            is_reaped: false,
+            fatal: Signal::KILL,
+        })
+    }
+
+    /// For a child that has others to end first, and does so on this signal.
+    pub(crate) fn ended_by(mut self, signal: Signal) -> Self {
+        self.fatal = signal;
+        self
     }
 
     /// Lets it outlive us.
@@ -51,7 +63,7 @@ impl Child {
 
     pub(crate) fn kill(&self) {
         // The one way to fail is that it has already exited.
-        let _ = pidfd_send_signal(&self.pidfd, Signal::KILL);
+        let _ = pidfd_send_signal(&self.pidfd, self.fatal);
     }
 
     pub(crate) fn reap(&mut self) -> io::Result<Reaped> {
@@ -112,7 +124,7 @@ pub(crate) fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Re
         Some(pid) => {
             // SAFETY: the kernel has just made this descriptor, for the parent alone.
             let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
-            Forked::Parent(Child { pid, pidfd, is_reaped: false })
+            Forked::Parent(Child { pid, pidfd, is_reaped: false, fatal: Signal::KILL })
         }
         None => Forked::Child,
     })

@@ -92,6 +92,7 @@ impl Listener {
         }))
     }
 
+    /// With an `errno` of 0, the call returns success and has not been made.
     pub(crate) fn fail(&self, call: &Notification, errno: i32) -> io::Result<()> {
         self.answer(libc::seccomp_notif_resp { id: call.id, val: 0, error: -errno, flags: 0 })
     }
@@ -162,6 +163,35 @@ pub(crate) fn landlock_abi() -> u32 {
         libc::syscall(libc::SYS_landlock_create_ruleset, ptr::null::<u8>(), 0usize, ASK_VERSION)
     };
     version.try_into().unwrap_or(0)
+}
+
+/// Adds a rule for what lies beneath `place` to a Landlock ruleset.
+pub(crate) fn landlock_allow(
+    ruleset: BorrowedFd,
+    place: BorrowedFd,
+    access: u64,
+) -> io::Result<()> {
+    const PATH_BENEATH: u32 = 1;
+    #[repr(C, packed)]
+    struct Rule(u64, libc::c_int);
+    let rule = Rule(access, place.as_raw_fd());
+    // SAFETY: the kernel reads one `landlock_path_beneath_attr`, which is how `rule` is laid out.
+    check(unsafe {
+        libc::syscall(
+            libc::SYS_landlock_add_rule,
+            ruleset.as_raw_fd(),
+            PATH_BENEATH,
+            &raw const rule,
+            0,
+        )
+    })
+    .map(drop)
+}
+
+pub(crate) fn landlock_enforce(ruleset: BorrowedFd) -> io::Result<()> {
+    // SAFETY: the call takes no pointer.
+    check(unsafe { libc::syscall(libc::SYS_landlock_restrict_self, ruleset.as_raw_fd(), 0) })
+        .map(drop)
 }
 
 /// Makes a new cgroup namespace, rooted where this process now is, or a new time namespace.

@@ -6,6 +6,7 @@ mod container;
 mod firecracker;
 pub(crate) mod gated;
 mod native;
+mod process;
 pub(crate) mod remote;
 mod running;
 
@@ -128,7 +129,7 @@ pub(crate) struct Summary {
 /// Starts `plan`. Whatever becomes of the supervisor, the sandbox ends itself by `expiry`.
 pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
     match plan.tier {
-        Tier::Process => Err(Error::setup("no process tier")),
+        Tier::Process => process::launch(plan, stdio, expiry).map(Running::from),
         Tier::Container => container::launch(plan, stdio, expiry).map(Running::from),
         Tier::Gvisor => Err(Error::setup("no gvisor tier")),
         Tier::Firecracker => firecracker::launch(plan, stdio, expiry).map(Running::from),

@@ -294,7 +294,7 @@ impl<'a> Builder<'a> {
 
     fn proc(&mut self, target: &Path) -> Result<()> {
         let proc = mount::create("proc", &[], INERT | NO_EXEC).step("mount a private /proc").map_err(|error| {
-            error.with_remedy("the kernel refuses where parts of the caller's /proc are masked, as they are in Docker")
+            error.with_remedy("the kernel refuses where parts of the caller's /proc are masked, as they are in Docker; start the container with --security-opt systempaths=unconfined, or use --tier process")
         })?;
         self.attach(&proc, target)?;
         // The filter refuses nested namespaces already. This holds should it ever miss a way.

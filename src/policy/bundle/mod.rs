@@ -102,6 +102,7 @@ pub(crate) fn plan(
         (name.clone(), if device.name.is_empty() { name } else { &device.name }.clone())
     };
     plan.setup = Setup {
+        scratch: None,
         root: Some(mounts::root(config, bundle, entry, &id_maps, mount_label)?),
         id_maps,
         domainname: config.domainname.clone(),

@@ -1,6 +1,7 @@
 //! Lays out what the command sees: grants over the base system, and what is hidden over both.
 
 use std::{
+    collections::BTreeSet,
     env,
     io::ErrorKind::NotFound,
     path::{Path, PathBuf},
@@ -15,7 +16,7 @@ use crate::{
         secrets::Secrets,
         system::PROGRAM_DIRS,
     },
-    plan::{Access, Audit, Bind, Mount, MountKind, Size, Tmpfs},
+    plan::{Access, Audit, Bind, Mount, MountKind, Obeyed, Size, Tier, Tmpfs},
     policy::{
         Settings,
         values::{UserPath, Workspace},
@@ -23,7 +24,7 @@ use crate::{
 };
 
 /// Where a command with no workspace starts.
-const SCRATCH_DIR: &str = "/scratch";
+pub(super) const SCRATCH_DIR: &str = "/scratch";
 
 pub(super) struct View {
     pub layout: Layout,
@@ -41,6 +42,8 @@ pub(super) struct Builder<'a> {
     pub layout: Layout,
     /// The host directories whose content the command, or an earlier one, decides.
     pub controlled: Vec<PathBuf>,
+    /// On a tier that has no mounts, what would have been guarded.
+    pub unguarded: Option<BTreeSet<Obeyed>>,
     pub warnings: &'a mut Vec<String>,
 }
 
@@ -69,6 +72,7 @@ pub(super) fn view(
         secrets: Secrets::find(host),
         layout: Layout::default(),
         controlled: Vec::new(),
+        unguarded: (settings.tier == Some(Tier::Process)).then(BTreeSet::new),
         warnings,
     };
     // Of two mounts at one target the later wins, so this is the order of precedence.

@@ -8,10 +8,12 @@ mod filesystem;
 mod git;
 pub(super) mod grant;
 mod image;
+mod labels;
 mod layout;
 mod network;
 mod own_files;
 mod process;
+pub(super) mod process_tier;
 mod protect;
 mod recording;
 mod toolchains;
@@ -24,7 +26,7 @@ use super::{Layers, Settings, values};
 use crate::{
     error::{Error, Result},
     host::{self, Host},
-    plan::{self, Limits, Namespace, Plan, Process, Recording, Seccomp, Size},
+    plan::{self, Limits, Namespace, Plan, Process, Recording, Seccomp, Size, Tier, setup::Setup},
     seccomp::profile,
 };
 
@@ -49,6 +51,10 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
     let Layers { settings, mut guarded, root, stays, change_set, resumes } = layers;
     let mut settings = settings.with_defaults()?;
     let applies = recording::stand_in_for_writes(&mut settings);
+    let has_mounts = settings.tier != Some(Tier::Process);
+    if !has_mounts {
+        process_tier::check_settings(&settings)?;
+    }
     let image = root.as_deref().map(Image::open).transpose()?;
     let image = image.as_ref();
     let args = if stays { Vec::new() } else { process::command(&settings, image, args)? };
@@ -59,12 +65,14 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
     let mut warnings = Vec::new();
 
     let limits = limits(&settings)?;
-    let user = process::user(settings.process.user.as_ref(), image, host)?;
+    let mut user = process::user(settings.process.user.as_ref(), image, host)?;
     let hostname = process::hostname(&settings)?;
     let network = network::network(&settings, host, &mut warnings)?;
     let base = base::mounts(image, host, &user, hostname, limits.memory, &network);
-    let view = filesystem::view(&settings, &guarded, base, image, host, &mut warnings)?;
+    let mut view = filesystem::view(&settings, &guarded, base, image, host, &mut warnings)?;
     let capabilities = process::capabilities(&settings.process.cap_add, &view.layout, host)?;
+    let scratch = (!has_mounts).then(|| process_tier::scratch(&mut view, host)).transpose()?;
+    scratch.iter().for_each(|scratch| user.home = scratch.home());
     let env = env::variables(&settings, &view, image, &user.home, host)?;
     let recording = recording::of(&view.layout, change_set, resumes, &guarded, host)?;
     let recording = recording.map(|recording| Recording { applies, ..recording });
@@ -73,7 +81,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         Some(image) => image.beneath(mounts)?,
         None => mounts,
     };
-    Ok(Plan {
+    let mut plan = Plan {
         version: plan::FORMAT_VERSION,
         tier: settings.tier.unwrap_or_default(),
         strict: settings.strict.unwrap_or_default(),
@@ -87,7 +95,7 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
             user: user.ids,
             capabilities,
             rlimits: process::rlimits(&settings.limits.ulimits)?,
-            attributes: Default::default(),
+            attributes: labels::attributes(&settings)?,
         },
         namespaces: Namespace::OF_A_SANDBOX.into(),
         hostname: hostname.to_owned(),
@@ -98,10 +106,14 @@ pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<P
         has_toolchains: settings.filesystem.toolchains == Some(true) && root.is_none(),
         image: root,
         limits,
-        setup: Default::default(),
+        setup: Setup { scratch, ..Setup::default() },
         network,
         warnings,
-    })
+    };
+    if !has_mounts {
+        process_tier::fit(&mut plan, host)?;
+    }
+    Ok(plan)
 }
 
 /// A key that `policies/default.toml` sets.

@@ -14,7 +14,7 @@ use crate::{
         obeyed::{self, Survey},
         paths,
     },
-    plan::{Audit, Mount, MountKind, Obeyed},
+    plan::{Audit, Mount, MountKind, Obeyed, Reader},
     policy::values::UserPath,
 };
 
@@ -122,10 +122,10 @@ impl Builder<'_> {
         for Obeyed { path, reader } in survey.files {
             let mut missing = Vec::new();
             match path.symlink_metadata() {
-                Ok(meta) if meta.is_file() => self.guard(&path),
+                Ok(meta) if meta.is_file() => self.guard_from(&path, reader),
                 Ok(_) => {
                     for path in obeyed::links_in(&path).into_iter().chain([path]) {
-                        self.guard(&path);
+                        self.guard_from(&path, reader);
                         missing.extend((!path.exists()).then_some(path));
                     }
                 }
@@ -138,6 +138,7 @@ impl Builder<'_> {
         }
         Audit {
             absent,
+            unguarded: self.unguarded.take().unwrap_or_default(),
             sealed: if roots.is_empty() { BTreeSet::new() } else { self.layout.sealed() },
             settled: self.layout.binds().map(|(_, bind)| bind.source.clone()).collect(),
             roots,
@@ -169,6 +170,19 @@ impl Builder<'_> {
 
     /// Makes `path` read-only under each of its names, unless a grant names it.
     pub(super) fn guard(&mut self, path: &Path) {
+        self.guard_from(path, Reader::Tools);
+    }
+
+    fn guard_from(&mut self, path: &Path, reader: Reader) {
+        if let Some(unguarded) = &mut self.unguarded {
+            let is_open = |path: &PathBuf| {
+                let mut binds = self.layout.appearances(path).into_iter();
+                binds.any(|(_, bind)| bind.is_writable() && bind.source != *path)
+            };
+            let Ok(found) = paths::resolve(path) else { return };
+            let names = found.links.into_iter().chain([found.path]).filter(is_open);
+            return unguarded.extend(names.map(|path| Obeyed { path, reader }));
+        }
         match paths::resolve(path) {
             Ok(found) => {
                 found.links.iter().for_each(|link| self.layout.pin(link));

@@ -58,7 +58,13 @@ impl Confined {
     /// Closes the descriptors from `first` up that are the supervisor's, or that the caller leaked.
     fn close_others(&self, first: u32, channel: &Channel) -> io::Result<()> {
         let channels = self.socket_requests.iter().chain([channel]).map(AsFd::as_fd);
-        let keep: Vec<_> = self.terminal.iter().map(AsFd::as_fd).chain(channels).collect();
+        let keep: Vec<_> = self
+            .terminal
+            .iter()
+            .map(AsFd::as_fd)
+            .chain(channels)
+            .chain(self.command.fence())
+            .collect();
         sys::process::close_all_from(first, &keep)
     }
 
@@ -88,7 +94,7 @@ impl Confined {
             let duties = seccomp::Duties {
                 traces: self.tracer.is_some(),
                 lends_sockets: requests.is_some(),
-                keeps_a_call: post == Post::Keeper,
+                keeps_a_call: !getpid().is_init(),
             };
             match self.tracer {
                 // A tracer needs every capability that its tracee has.

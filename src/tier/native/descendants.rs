@@ -2,19 +2,16 @@
 
 use std::{collections::BTreeMap, io};
 
-use super::memory;
-use crate::sys::{self, fs::read_beneath};
+use super::{census, memory};
+use crate::sys;
 
 /// A process that is forked meanwhile can be missed.
-pub(super) fn signal(signal: i32) -> io::Result<()> {
+pub(crate) fn signal(signal: i32) -> io::Result<()> {
     let proc = sys::fs::open_exact("/proc".as_ref())?;
     let mut children = BTreeMap::<u32, Vec<_>>::new();
     for pid in memory::processes(&proc)? {
         // Any process can exit while it is being read.
-        let Ok(stat) = read_beneath(&proc, format!("{pid}/stat")) else { continue };
-        // The name before these fields is the process's own choice.
-        let mut fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(1);
-        if let Some(parent) = fields.next().and_then(|parent| parent.parse().ok()) {
+        if let Some((parent, _)) = census::relations(&proc, pid) {
             children.entry(parent).or_default().push(pid);
         }
     }

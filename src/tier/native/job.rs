@@ -42,6 +42,7 @@ pub(super) struct Job<'a> {
     program: Option<PathBuf>,
     terminal: Option<OwnedFd>,
     pub usage: Usage,
+    pub end: Option<End>,
     pub warnings: Vec<String>,
     /// Whether the result has been given, so that what is left runs in the background.
     pub is_concluded: bool,
@@ -61,6 +62,7 @@ impl<'a> Job<'a> {
             program: what.args.first().map(|program| what.cwd.join(program)),
             terminal: None,
             usage: Usage::default(),
+            end: None,
             warnings: Vec::new(),
             is_concluded: false,
         }
@@ -121,6 +123,9 @@ impl<'a> Job<'a> {
                         "refused system calls go unreported: the filter could get no listener"
                             .to_owned(),
                     );
+                    self.warnings.extend(self.refusals.mediator.as_ref().map(|_| {
+                        "with no listener, the process tier refuses every change to a file's mode, owner or times".to_owned()
+                    }));
                 }
                 Some(Event::Started { terminal: self.terminal.take(), doors: Vec::new() })
             }
@@ -130,6 +135,7 @@ impl<'a> Job<'a> {
                 if let (End::NotExecuted { errno, .. }, Some(path)) = (end, self.program.clone()) {
                     self.explain(&Attempt { path, intent: Intent::Execute, errno });
                 }
+                self.end = Some(end);
                 Some(Event::Ended(end))
             }
             FromInit::Expired => Some(Event::Expired),

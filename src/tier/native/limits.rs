@@ -10,6 +10,8 @@ use crate::{
     },
     error::{Error, Result},
     plan::{Limits, Plan, Resource, Rlimit},
+    report::{Denial, DenialKind},
+    tier::End,
 };
 
 pub(crate) struct Limiter {
@@ -101,4 +103,22 @@ impl Limiter {
         }
         rlimits
     }
+}
+
+/// The limit on CPU time or file size whose signal ended the command, or a shell's last child.
+pub(super) fn rlimit_denial(plan: &Plan, end: End) -> Option<Denial> {
+    let signal = match end {
+        End::Signaled(signal) => signal,
+        End::Exited(status) => status - 128,
+        End::NotExecuted { .. } => return None,
+    };
+    let (resource, factor, margin) = match signal {
+        libc::SIGXCPU => (Resource::Cpu, 2, 1),
+        libc::SIGXFSZ => (Resource::FileSize, 10, 0),
+        _ => return None,
+    };
+    let limit = plan.process.rlimits.iter().find(|limit| limit.resource == resource)?;
+    let more = limit.soft.max(1).saturating_mul(factor);
+    let denial = Denial::new(DenialKind::Limit, resource.to_string(), "limits.ulimits");
+    Some(denial.fixed_by("--ulimit", format!("{resource}={more}:{}", more.saturating_add(margin))))
 }

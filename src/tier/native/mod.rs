@@ -4,13 +4,16 @@
 //! its tier has it, starts the command, and stays to reap and to pass on signals. In a sandbox that
 //! stays, `init` forks a keeper for each call, which does the same for that one.
 
+mod census;
 pub(super) mod config_locks;
 pub(super) mod confined;
-mod descendants;
+pub(super) mod descendants;
 mod job;
 mod lift;
 pub(super) mod limits;
+pub(super) mod mediator;
 mod memory;
+mod metadata;
 pub(super) mod protocol;
 pub(super) mod reaper;
 mod refusals;

@@ -35,9 +35,9 @@ const BATCH: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Post {
-    /// PID 1 of a sandbox that ends with its command.
+    /// The `init` of a sandbox that ends with its command.
     Init,
-    /// PID 1 of a sandbox that stays.
+    /// The `init` of a sandbox that stays.
     Dispatcher,
     /// The reaper of one call, for as long as any of its descendants lives.
     Keeper,
@@ -159,10 +159,16 @@ impl<'a> Reaper<'a> {
     }
 
     fn signal_all(&self, signal: i32) -> io::Result<()> {
-        match self.post {
-            Post::Init | Post::Dispatcher => sys::signal::send(EVERYONE, signal),
-            Post::Keeper => descendants::signal(signal),
+        if self.owns_namespace() {
+            sys::signal::send(EVERYONE, signal)
+        } else {
+            descendants::signal(signal)
         }
+    }
+
+    /// For any other process, [`EVERYONE`] takes in those that are not in its charge.
+    fn owns_namespace(&self) -> bool {
+        self.own_pid == 1
     }
 
     fn reap_soon(&self) -> io::Result<()> {
@@ -179,7 +185,7 @@ impl<'a> Reaper<'a> {
                 Ok(Some((pid, status))) if status.stopped() => self.on_stop(pid, status)?,
                 Ok(Some((pid, status))) => self.on_exit(pid, status)?,
                 // Those that the last search missed have fallen to us by now.
-                Ok(None) if self.post == Post::Keeper && self.phase == Phase::Killing => {
+                Ok(None) if !self.owns_namespace() && self.phase == Phase::Killing => {
                     return self.signal_all(libc::SIGKILL);
                 }
                 Ok(None) => return Ok(()),
@@ -217,7 +223,11 @@ impl<'a> Reaper<'a> {
         let Some(end) = end.filter(|_| Some(pid) == self.command) else { return Ok(()) };
         self.command = None;
         if self.phase == Phase::Running && self.post == Post::Init {
-            self.obey(Order::Kill)?;
+            // A search is slow, and is made only if a child turns out to be left.
+            self.phase = Phase::Killing;
+            if self.owns_namespace() {
+                self.obey(Order::Kill)?;
+            }
         }
         self.channel.send(&FromInit::Ended(end))?;
         if self.phase == Phase::Running && self.post == Post::Keeper {

@@ -4,11 +4,15 @@ use std::{
     collections::BTreeMap,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
+    rc::Rc,
 };
 
 use rustix::event::PollFlags;
 
-use super::renames::Renames;
+use super::{
+    mediator::{Mediator, Ruling},
+    renames::Renames,
+};
 use crate::{
     plan::Plan,
     report::{Denial, DenialKind},
@@ -22,6 +26,9 @@ const MAX_DISTINCT: usize = 100;
 pub(super) struct Refusals {
     listener: Option<Listener>,
     renames: Option<Renames>,
+    pub mediator: Option<Rc<Mediator>>,
+    /// What the mediator has refused, by target.
+    mediated: BTreeMap<String, Denial>,
     has_hung_up: bool,
     has_fixed_affinity: bool,
     /// How often each target was refused, and whether by the floor.
@@ -33,6 +40,8 @@ impl Refusals {
         Self {
             listener: None,
             renames: Renames::of(plan),
+            mediator: None,
+            mediated: BTreeMap::new(),
             has_hung_up: false,
             has_fixed_affinity,
             counts: BTreeMap::new(),
@@ -66,6 +75,18 @@ impl Refusals {
         {
             return renames.prepare(&name, &call, listener);
         }
+        match self.mediator.as_ref().map(|it| it.rule(&name, &call, listener)).transpose()? {
+            None | Some(Ruling::NotOurs) => {}
+            Some(Ruling::Answered) => return Ok(()),
+            Some(Ruling::Refused(denial)) => {
+                if let Some(known) = self.mediated.get_mut(&denial.target) {
+                    known.count += 1;
+                } else if self.mediated.len() < MAX_DISTINCT {
+                    self.mediated.insert(denial.target.clone(), denial);
+                }
+                return Ok(());
+            }
+        }
         listener.fail(&call, libc::EPERM)?;
         if !self.is_harmless_probe(&name, &call) {
             let key = (target(name, &call), seccomp::floor_stops(call.number, call.arguments));
@@ -89,7 +110,7 @@ impl Refusals {
         }
     }
 
-    pub(super) fn take_denials(&mut self) -> Vec<Denial> {
+    pub(super) fn take_denials(&mut self, command_failed: bool) -> Vec<Denial> {
         let denial = |((target, by_floor), count): ((String, bool), u64)| {
             let refusal =
                 |rule| Denial { count, ..Denial::new(DenialKind::Syscall, &target, rule) };
@@ -99,7 +120,10 @@ impl Refusals {
                 refusal("process.allow_syscalls").fixed_by("--allow-syscall", &target)
             }
         };
-        std::mem::take(&mut self.counts).into_iter().map(denial).collect()
+        // Libraries try a socket to learn whether there is IPv6, or a name service.
+        let mediated = std::mem::take(&mut self.mediated).into_values();
+        let mediated = mediated.filter(|it| command_failed || it.kind != DenialKind::Network);
+        std::mem::take(&mut self.counts).into_iter().map(denial).chain(mediated).collect()
     }
 }
 

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     mem::take,
     os::fd::{BorrowedFd, OwnedFd},
+    rc::Rc,
     time::Instant,
 };
 
@@ -12,7 +13,8 @@ use rustix::event::PollFlags;
 use super::{
     config_locks::ConfigLocks,
     job::{Heard, Job},
-    limits::Limiter,
+    limits::{Limiter, rlimit_denial},
+    mediator::Mediator,
     protocol::{Assignment, Handle, ToInit},
     refusals::Refusals,
     sentry::{self, Sentry},
@@ -59,7 +61,7 @@ pub(crate) struct Prepared<'a> {
 }
 
 pub(crate) struct Running<'a> {
-    /// The sandbox's PID 1. Dropped before the cgroups, which cannot be removed while it lives.
+    /// The sandbox's first process. Dropped before the cgroups, which cannot be removed while it lives.
     init: Child,
     limiter: Limiter,
     /// That of `init`, and one for each call that has processes left.
@@ -69,6 +71,7 @@ pub(crate) struct Running<'a> {
     sentry: Option<Sentry<'a>>,
     config_locks: ConfigLocks<'a>,
     doors: Vec<(Door, OwnedFd)>,
+    mediator: Option<Rc<Mediator>>,
     reported_forks: u64,
     plan: &'a Plan,
     stranger: Option<Ids>,
@@ -87,6 +90,7 @@ impl<'a> Running<'a> {
             watch: Watch::new(plan, &limiter),
             limiter,
             doors: Vec::new(),
+            mediator: None,
             reported_forks: 0,
             plan,
             stranger,
@@ -98,8 +102,18 @@ impl<'a> Running<'a> {
         running
     }
 
+    /// For a sandbox with no namespaces, whose processes and scratch space lie among the host's.
+    pub(crate) fn share_host(&mut self, mediator: Mediator) -> Result<()> {
+        self.watch.start_on_host(mediator.warden).step("open /proc")?;
+        self.mediator = Some(Rc::new(mediator));
+        self.jobs.values_mut().for_each(|job| job.refusals.mediator = self.mediator.clone());
+        Ok(())
+    }
+
     fn refusals(&self) -> Refusals {
-        Refusals::new(self.plan, self.limiter.is_weak(Controller::Cpu))
+        let mut refusals = Refusals::new(self.plan, self.limiter.is_weak(Controller::Cpu));
+        refusals.mediator = self.mediator.clone();
+        refusals
     }
 
     pub(crate) fn tell(&self, to: Option<CallId>, message: &ToInit, fds: &[OwnedFd]) -> Result<()> {
@@ -211,6 +225,14 @@ impl<'a> Running<'a> {
         // Moving a file away, and making another in its place, detaches nothing and sounds no alarm.
         self.check_mounts()?;
         let is_over = self.watch.sample().step("measure the sandbox")?;
+        if self.watch.is_past_process_cap() {
+            let has_command =
+                |call: &&Option<CallId>| call.is_some() || self.plan.lifetime.is_none();
+            self.jobs
+                .keys()
+                .filter(has_command)
+                .try_for_each(|&call| self.order(call, Order::Kill))?;
+        }
         Ok(is_over.then_some(Event::OutOfMemory))
     }
 
@@ -260,10 +282,11 @@ impl<'a> Running<'a> {
         let job = self.jobs.get_mut(&call).ok_or_else(|| Error::runtime("no such call"))?;
         job.is_concluded = true;
         let (usage, mut warnings) = (job.usage, take(&mut job.warnings));
+        let by_rlimit = job.end.and_then(|end| rlimit_denial(self.plan, end));
         let explained = job.take_explained(failed);
         let concluded = self.jobs.values_mut().filter(|job| job.is_concluded);
         let mut denials: Vec<Denial> =
-            concluded.flat_map(|job| job.refusals.take_denials()).collect();
+            concluded.flat_map(|job| job.refusals.take_denials(failed)).chain(by_rlimit).collect();
         let refused_forks =
             forks.saturating_sub(std::mem::replace(&mut self.reported_forks, forks));
         let refused_forks = refused_forks.max(self.watch.reached_process_cap(failed).into());

@@ -13,6 +13,7 @@ use std::{
 use rustix::fs::{AtFlags, fstatfs, statat};
 
 use super::{
+    census::{Census, disk_usage},
     limits::Limiter,
     memory::{self, Meter},
 };
@@ -71,7 +72,34 @@ impl Gauge {
     }
 }
 
+/// A sandbox that has no namespaces. Nothing stops it at a limit, so it is ended once past one.
+struct OnHost {
+    census: Census,
+    /// The bytes in its home and in its `TMPDIR`.
+    used: [u64; 2],
+    tmp: Option<Tmpfs>,
+    next_walk: Instant,
+}
+
+impl OnHost {
+    fn walk(&mut self, plan: &Plan) {
+        /// A large tree takes long to measure, and gets this much more time in between.
+        const REST: u32 = 20;
+        let began = Instant::now();
+        if let Some(scratch) = plan.setup.scratch.as_ref().filter(|_| self.next_walk <= began) {
+            let most = plan.limits.memory.bytes();
+            self.used = [scratch.home(), scratch.tmp()].map(|dir| disk_usage(&dir, most));
+            self.next_walk = Instant::now() + began.elapsed() * REST;
+        }
+    }
+
+    fn overfull_tmp(&self) -> Option<Tmpfs> {
+        self.tmp.filter(|tmp| self.used[1] > tmp.size.bytes())
+    }
+}
+
 pub(super) struct Watch<'a> {
+    on_host: Option<OnHost>,
     plan: &'a Plan,
     proc: Option<OwnedFd>,
     segments: Option<File>,
@@ -86,6 +114,7 @@ impl<'a> Watch<'a> {
     pub(super) fn new(plan: &'a Plan, limiter: &Limiter) -> Self {
         Self {
             plan,
+            on_host: None,
             proc: None,
             segments: None,
             scratch: Vec::new(),
@@ -122,6 +151,22 @@ impl<'a> Watch<'a> {
         self.resume();
     }
 
+    pub(super) fn start_on_host(&mut self, warden: u32) -> io::Result<()> {
+        let tmp = self.plan.mounts.iter().find_map(|mount| match mount.kind {
+            MountKind::Tmpfs(tmpfs) if mount.target == Path::new("/tmp") => Some(tmpfs),
+            _ => None,
+        });
+        let census = Census::new(warden);
+        self.on_host = Some(OnHost { census, used: [0; 2], tmp, next_walk: Instant::now() });
+        self.start(crate::sys::fs::open_exact("/proc".as_ref())?);
+        Ok(())
+    }
+
+    /// Whether it has more processes than it may, where no kernel limit refuses them.
+    pub(super) fn is_past_process_cap(&self) -> bool {
+        self.on_host.is_some() && self.tasks.is_some_and(|tasks| tasks.last > tasks.limit)
+    }
+
     pub(super) fn pause(&mut self) {
         self.next = None;
     }
@@ -147,12 +192,18 @@ impl<'a> Watch<'a> {
         let began = Instant::now();
         // With nothing moving, the samples thin out.
         self.interval = (self.interval * 2).min(LONGEST_INTERVAL);
-        let in_scratch = self.sample_scratch()?;
+        let mut in_scratch = self.sample_scratch()?;
+        let mut is_over = false;
+        if let Some(host) = &mut self.on_host {
+            host.walk(self.plan);
+            in_scratch += host.used.iter().sum::<u64>();
+            is_over = in_scratch > self.plan.limits.memory.bytes() || host.overfull_tmp().is_some();
+        }
         let Some(proc) = &self.proc else { return Ok(false) };
-        let pids = if self.memory.is_some() || self.tasks.is_some() {
-            memory::processes(proc)?
-        } else {
-            Vec::new()
+        let pids = match &mut self.on_host {
+            _ if self.memory.is_none() && self.tasks.is_none() => Vec::new(),
+            Some(host) => host.census.take(proc)?,
+            None => memory::processes(proc)?,
         };
         if let Some(tasks) = &mut self.tasks {
             // A `task` directory has two links, and one more for each thread.
@@ -166,11 +217,10 @@ impl<'a> Watch<'a> {
                     .min(TIME_PER_PROCESS.saturating_mul(room.try_into().unwrap_or(u32::MAX)));
             }
         }
-        let mut is_over = false;
         if let Some(gauge) = &mut self.memory {
             let used = Meter { proc, segments: self.segments.as_ref(), pids: &pids, in_scratch }
                 .measure(gauge.limit)?;
-            is_over = used > gauge.limit;
+            is_over |= used > gauge.limit;
             if let Some(room) = gauge.record(used) {
                 self.interval = self.interval.min(time_to_fill(room));
             }
@@ -214,6 +264,9 @@ impl<'a> Watch<'a> {
 
     /// The kernel keeps no count of the forks that `RLIMIT_NPROC` refuses.
     pub(super) fn reached_process_cap(&self, command_failed: bool) -> bool {
+        if self.on_host.is_some() {
+            return self.tasks.is_some_and(|tasks| tasks.peak > tasks.limit);
+        }
         // A shell and its child fill the smallest caps without being refused anything.
         self.tasks.is_some_and(|tasks| tasks.reached_limit(command_failed) && tasks.peak > 2)
     }
@@ -224,10 +277,12 @@ impl<'a> Watch<'a> {
             scratch.used.reached_limit(command_failed)
                 && scratch.tmpfs.size != self.plan.limits.memory
         };
+        let overfull = self.on_host.as_ref().and_then(OnHost::overfull_tmp);
         self.scratch
             .iter()
             .filter(is_full)
             .map(|scratch| scratch_denial(scratch.target, scratch.tmpfs))
+            .chain(overfull.map(|tmpfs| scratch_denial("/tmp".as_ref(), tmpfs)))
     }
 }
 

@@ -1,0 +1,90 @@
+//! Takes stock of a sandbox that has no `/proc` and no tmpfs of its own.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::fs::{AtFlags, Dir, FileType, OFlags, statat};
+
+use crate::sys::fs::{open_beneath, open_exact, read_beneath};
+
+/// A process's parent and its group.
+pub(super) fn relations(proc: &OwnedFd, pid: u32) -> Option<(u32, u32)> {
+    let stat = read_beneath(proc, format!("{pid}/stat")).ok()?;
+    // The name before these fields is the process's own choice.
+    let mut fields = stat.rsplit(')').next()?.split_whitespace().skip(1);
+    Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
+}
+
+/// Finds the command's processes among the host's. They descend from the warden's one child.
+pub(super) struct Census {
+    warden: u32,
+    /// With the inode of each one's directory, which changes if its PID goes to another process.
+    strangers: BTreeSet<(u32, u64)>,
+}
+
+impl Census {
+    pub(super) fn new(warden: u32) -> Self {
+        Self { warden, strangers: BTreeSet::new() }
+    }
+
+    pub(super) fn take(&mut self, proc: &OwnedFd) -> io::Result<Vec<u32>> {
+        let entries = Dir::new(open_beneath(proc, ".", OFlags::RDONLY | OFlags::DIRECTORY)?)?;
+        let listed = entries.flatten().filter_map(|entry| {
+            Some((entry.file_name().to_str().ok()?.parse::<u32>().ok()?, entry.ino()))
+        });
+        let (mut strangers, unknown): (BTreeSet<_>, BTreeSet<_>) =
+            listed.partition(|process| self.strangers.contains(process));
+        let mut children = BTreeMap::<u32, Vec<_>>::new();
+        for process in unknown {
+            if let Some((parent, _)) = relations(proc, process.0) {
+                children.entry(parent).or_default().push(process);
+            }
+        }
+        let mut descendants_of = |mut pending: Vec<u32>| {
+            let mut found = Vec::new();
+            while let Some(parent) = pending.pop() {
+                let next = children.remove(&parent).unwrap_or_default();
+                pending.extend(next.iter().map(|&(pid, _)| pid));
+                found.extend(next);
+            }
+            found
+        };
+        let members = descendants_of(vec![self.warden]);
+        // One whose parent has just gone is neither, and is looked at again.
+        let known = strangers.iter().map(|&(pid, _)| pid).chain([0]).collect();
+        strangers.extend(descendants_of(known));
+        self.strangers = strangers;
+        Ok(members.into_iter().skip(1).map(|(pid, _)| pid).collect())
+    }
+}
+
+/// The bytes that a directory's tree takes on disk, counted until they pass `limit`.
+pub(super) fn disk_usage(root: &Path, limit: u64) -> u64 {
+    /// So that empty files are not free.
+    const BYTES_PER_ENTRY: u64 = 512;
+    let Ok(root) = open_exact(root) else { return 0 };
+    let mut total = 0;
+    let mut pending = vec![PathBuf::from(".")];
+    // The command is at work in there, so whatever cannot be read counts as nothing.
+    while let Some(path) = pending.pop().filter(|_| total <= limit) {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW;
+        let Ok(dir) = open_beneath(&root, &path, flags) else { continue };
+        for entry in Dir::read_from(&dir).into_iter().flatten().flatten() {
+            let name = entry.file_name();
+            if [c".", c".."].contains(&name) {
+                continue;
+            }
+            let Ok(stat) = statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
+            total += BYTES_PER_ENTRY + stat.st_blocks.cast_unsigned() * 512;
+            if FileType::from_raw_mode(stat.st_mode) == FileType::Directory {
+                let name = std::os::unix::ffi::OsStrExt::from_bytes(name.to_bytes());
+                pending.push(path.join::<&std::ffi::OsStr>(name));
+            }
+        }
+    }
+    total
+}

@@ -1,0 +1,185 @@
+//! Decides the calls that, with no namespaces, could reach the host's files and processes.
+
+use std::{
+    cell::OnceCell,
+    io, iter,
+    os::fd::OwnedFd,
+    path::{Path, PathBuf},
+};
+
+use rustix::{io::Errno, process::Pid};
+
+use super::{
+    census::relations,
+    memory,
+    metadata::{Caller, Request},
+};
+use crate::{
+    confine::privileges,
+    plan::{Ids, Mount, Plan, Resource, Seccomp},
+    report::{Denial, DenialKind},
+    seccomp::{self, Extras, Program},
+    sys::{
+        fs::open_exact,
+        security::{Listener, Notification},
+    },
+};
+
+/// The rule that a denial names when no option of this tier can lift it.
+const RULE: &str = "tier";
+
+pub(crate) struct Mediator {
+    pub(super) warden: u32,
+    stranger: Option<Ids>,
+    writable: Vec<PathBuf>,
+    largest_file: u64,
+    seccomp: Seccomp,
+    has_fixed_affinity: bool,
+    /// What the policy allows, as on any other tier. Most runs never need it.
+    policy: OnceCell<Option<Program>>,
+}
+
+/// What became of a call.
+pub(super) enum Ruling {
+    /// The policy refuses it, and it has yet to be answered.
+    NotOurs,
+    Answered,
+    Refused(Denial),
+}
+
+impl Mediator {
+    pub(crate) fn new(
+        plan: &Plan,
+        warden: Pid,
+        stranger: Option<Ids>,
+        has_fixed_affinity: bool,
+    ) -> Self {
+        let grants = plan.mounts.iter().filter_map(Mount::as_bind).filter(|it| it.is_writable());
+        let scratch = plan.setup.scratch.iter().flat_map(|it| [it.home(), it.tmp()]);
+        let file_size = plan.process.rlimits.iter().find(|it| it.resource == Resource::FileSize);
+        Self {
+            warden: warden.as_raw_pid().cast_unsigned(),
+            stranger,
+            writable: grants.map(|bind| bind.source.clone()).chain(scratch).collect(),
+            largest_file: file_size.map_or(u64::MAX, |limit| limit.hard),
+            seccomp: plan.seccomp.clone(),
+            has_fixed_affinity,
+            policy: OnceCell::new(),
+        }
+    }
+
+    pub(super) fn rule(
+        &self,
+        name: &str,
+        call: &Notification,
+        listener: &Listener,
+    ) -> io::Result<Ruling> {
+        let extras = Extras { fixed_affinity: self.has_fixed_affinity, ..Extras::default() };
+        let policy = self.policy.get_or_init(|| seccomp::for_command(&self.seccomp, &extras).ok());
+        if !policy.as_ref().is_some_and(|it| seccomp::allows(it, call.number, call.arguments)) {
+            return Ok(Ruling::NotOurs);
+        }
+        if let Some(request) = Request::of(name, call.arguments) {
+            return self.change_file(&request, call, listener);
+        }
+        // These are in registers, so the command cannot change them once they have been checked.
+        let [first, second, ..] = call.arguments.map(int);
+        let target = match (name, first) {
+            ("kill", 0) => Some(Target::OwnGroup),
+            ("kill", ..=-2) => Some(Target::Group(first.unsigned_abs())),
+            ("setpriority", 0) | ("ioprio_set", 1) => Some(Target::Process(second)),
+            ("kill" | "tkill" | "tgkill" | "rt_sigqueueinfo" | "rt_tgsigqueueinfo", _)
+            | ("prlimit64" | "sched_setaffinity" | "sched_setattr", _)
+            | ("sched_setparam" | "sched_setscheduler", _) => Some(Target::Process(first)),
+            _ => None,
+        };
+        let errno = match target.map(|target| self.check(target, call.thread)) {
+            Some(Ok(())) => return listener.resume(call).map(|()| Ruling::Answered),
+            Some(Err(errno)) => errno,
+            None => Errno::PERM,
+        };
+        listener.fail(call, errno.raw_os_error())?;
+        let (kind, target) = match (name, first) {
+            _ if errno == Errno::SRCH => return Ok(Ruling::Answered),
+            // libc asks for these on the off chance, and goes on without.
+            ("socket", libc::AF_NETLINK) => return Ok(Ruling::Answered),
+            ("socket", libc::AF_INET | libc::AF_INET6) => (DenialKind::Network, "an IP socket"),
+            ("socket" | "socketpair", libc::AF_UNIX) => (DenialKind::Network, "a Unix socket"),
+            _ => (DenialKind::Syscall, name),
+        };
+        Ok(Ruling::Refused(Denial::new(kind, target, RULE).fixed_by("--tier", "container")))
+    }
+
+    /// Does it in the command's stead, since a path could change between a check and the call.
+    fn change_file(
+        &self,
+        request: &Request,
+        call: &Notification,
+        listener: &Listener,
+    ) -> io::Result<Ruling> {
+        let mut refused = None;
+        let result = privileges::acting_as(self.stranger, || {
+            let caller = Caller::new(call.thread);
+            let (file, change) = request.fetch(&caller, self.largest_file)?;
+            // Otherwise what has been read may be another process's.
+            if !listener.is_waiting(call) {
+                return Err(Errno::SRCH.into());
+            }
+            let path = file.path()?;
+            if !self.writable.iter().any(|dir| path.starts_with(dir)) {
+                refused = path.is_absolute().then_some(path);
+                return Err(Errno::PERM.into());
+            }
+            file.apply(&change)
+        })?;
+        let errno = result.err().map(|error| error.raw_os_error().unwrap_or(libc::EIO));
+        listener.fail(call, errno.unwrap_or(0))?;
+        let denial = |path: PathBuf| {
+            Denial::new(DenialKind::File, path.to_string_lossy(), "filesystem.write")
+        };
+        Ok(refused.map(denial).map_or(Ruling::Answered, Ruling::Refused))
+    }
+
+    fn check(&self, target: Target, caller: u32) -> Result<(), Errno> {
+        let proc = open_exact(Path::new("/proc"))?;
+        let group = match target {
+            Target::Process(0) => return Ok(()),
+            Target::Process(pid) => {
+                let pid = u32::try_from(pid).map_err(|_| Errno::PERM)?;
+                relations(&proc, pid).ok_or(Errno::SRCH)?;
+                return self.is_inside(&proc, pid).then_some(()).ok_or(Errno::PERM);
+            }
+            Target::OwnGroup => relations(&proc, caller).ok_or(Errno::SRCH)?.1,
+            Target::Group(group) => group,
+        };
+        let all = memory::processes(&proc).map_err(|_| Errno::PERM)?;
+        let is_member = |pid: &u32| relations(&proc, *pid).is_some_and(|(_, its)| its == group);
+        let members: Vec<_> = all.into_iter().filter(is_member).collect();
+        let is_outside = |&pid: &u32| !self.is_inside(&proc, pid) && is_member(&pid);
+        match members[..] {
+            [] => Err(Errno::SRCH),
+            _ if members.iter().any(is_outside) => Err(Errno::PERM),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether it descends from the warden's child, which is `init`.
+    fn is_inside(&self, proc: &OwnedFd, pid: u32) -> bool {
+        /// PIDs that are reused during the walk could make a cycle.
+        const MAX_DEPTH: usize = 4096;
+        let ancestors = iter::successors(Some(pid), |&pid| Some(relations(proc, pid)?.0));
+        ancestors.take(MAX_DEPTH).skip(2).any(|ancestor| ancestor == self.warden)
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Target {
+    Process(i32),
+    Group(u32),
+    OwnGroup,
+}
+
+/// An argument as the kernel reads an `int`.
+pub(super) fn int(argument: u64) -> i32 {
+    u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default().cast_signed()
+}

@@ -1,0 +1,162 @@
+//! The process tier: Landlock, seccomp and resource limits, with no namespace.
+//!
+//! ```text
+//! supervisor -> warden -> init -> command
+//! ```
+//!
+//! The [`warden`] does what the kernel does for a PID namespace: it ends every process when `init`
+//! or the supervisor has gone. Landlock's rules for files bind the command alone, so its reaper can
+//! still search `/proc`.
+
+mod grants;
+mod init;
+mod scratch;
+mod user;
+mod warden;
+
+use std::time::Instant;
+
+use rustix::process::{Signal, getrlimit};
+
+use self::{grants::Domains, init::Init, scratch::Claim, warden::Warden};
+use super::{
+    Stdio,
+    native::{
+        Prepared, Running, config_locks::ConfigLocks, give_pipes, limits::Limiter,
+        mediator::Mediator, tracer::Tracer,
+    },
+};
+use crate::{
+    confine::{
+        cgroup::{self, Controller},
+        command::Command,
+        identity::Role,
+        landlock::Abi,
+        procfs::Procfs,
+    },
+    error::{Error, Result, Step},
+    plan::{Plan, Resource, Rlimit},
+    report::Enforced,
+    seccomp::{self, Gaps},
+    sys::{channel::Channel, process::Forked, security::token},
+};
+
+/// What the command shares with the host on any kernel.
+const NOT_ISOLATED: [&str; 4] = ["file-names", "process-ids", "user", "hostname"];
+
+/// How many threads the caller's other programs may start before they eat into the command's.
+const HEADROOM: u64 = 2048;
+
+pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
+    let mut warnings = Vec::new();
+    let procfs = Procfs::open()?;
+    let landlock = require_landlock(plan)?;
+    let user = user::choose(plan, &procfs, &mut warnings)?;
+    let limiter = Limiter::new(plan, &user, &procfs, &mut warnings)?;
+    let stranger = user.is_mapped_by_parent().then_some(user.ids);
+    let scratch = plan.setup.scratch.as_ref().ok_or_else(|| Error::setup("no scratch space"))?;
+    let claim = Claim::new(plan, scratch, stranger)?;
+    let Domains { command: rules, calls } = grants::domains(plan, scratch, landlock)?;
+    let tracer = plan.explain.then(|| Tracer::new(plan));
+    let command = prepare_command(plan, &limiter, landlock, tracer.as_ref())?.fenced_by(rules);
+    let enforced = enforced(plan, &limiter, landlock, user.role);
+    give_pipes(&stdio, stranger)?;
+
+    let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
+    let Forked::Parent(warden) = warden::fork()? else {
+        // While this copy is open, the supervisor's death would go unnoticed.
+        drop(channel);
+        let cgroups = &limiter.cgroups;
+        let init = Init { plan, procfs, stranger, cgroups, calls, command, tracer, stdio, expiry };
+        Warden { landlock, claim, expiry }.run(init, &inits_channel)
+    };
+    drop((inits_channel, stdio));
+    claim.hand_over();
+
+    let mediator = Mediator::new(plan, warden.pid, stranger, limiter.cores().is_some());
+    let config_locks = ConfigLocks::watch(plan);
+    let mut running = Running::new(
+        Prepared { plan, limiter, config_locks, stranger, enforced, warnings },
+        warden.ended_by(Signal::TERM),
+        channel,
+    );
+    running.share_host(mediator)?;
+    // `init` is busy for a while now, so this costs the run little.
+    scratch::sweep(scratch);
+    cgroup::sweep();
+    Ok(running)
+}
+
+fn require_landlock(plan: &Plan) -> Result<Abi> {
+    let abi = Abi::best();
+    if abi.0 == 0 {
+        return Err(Error::setup(
+            "the process tier needs Landlock, and the kernel has none to use",
+        )
+        .with_remedy(
+            "use Linux 5.19 or later with `landlock` in its lsm= list, or --tier container",
+        ));
+    }
+    match plan.audit.unguarded.first() {
+        Some(file) if plan.strict => Err(Error::setup(format!(
+            "--strict: the process tier cannot keep {} read-only in a writable grant",
+            file.path.display()
+        ))
+        .with_remedy("use --tier container, or drop --strict")),
+        _ => Ok(abi),
+    }
+}
+
+fn prepare_command(
+    plan: &Plan,
+    limiter: &Limiter,
+    landlock: Abi,
+    tracer: Option<&Tracer>,
+) -> Result<Command> {
+    let cores = limiter.cores();
+    let extras = seccomp::Extras {
+        token: token().step("get random bytes")?,
+        fixed_affinity: cores.is_some(),
+        traced: tracer.map(Tracer::calls).unwrap_or_default(),
+        notifies_renames: false,
+    };
+    let gaps = Gaps {
+        truncation: !landlock.guards_truncation(),
+        signals: !landlock.scopes_signals(),
+        socket_paths: !landlock.guards_socket_paths(),
+    };
+    let filter = seccomp::for_command_on(&plan.seccomp, &extras, Some(gaps))?;
+    Ok(Command::new(rlimits(plan, limiter), cores, filter, &extras))
+}
+
+/// `RLIMIT_NPROC` counts all of the user's threads, so it cannot be the limit on processes. It does
+/// bound what a fork loop gets between two samples.
+fn rlimits(plan: &Plan, limiter: &Limiter) -> Vec<Rlimit> {
+    let mut rlimits = plan.process.rlimits.clone();
+    let resource = Resource::Processes;
+    if limiter.is_weak(Controller::Pids) && !rlimits.iter().any(|it| it.resource == resource) {
+        let callers = getrlimit(resource.kernel_name()).current.unwrap_or(u64::MAX);
+        let on_host = u64::from(rustix::system::sysinfo().procs);
+        let cap = callers.min(on_host + u64::from(limiter.pids()) + HEADROOM);
+        rlimits.push(Rlimit { resource, soft: cap, hard: cap });
+    }
+    rlimits
+}
+
+fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: Role) -> Enforced {
+    let guards = (!plan.audit.unguarded.is_empty()).then_some("guards");
+    Enforced {
+        memory: limiter.mechanism(Controller::Memory).to_owned(),
+        cpu: limiter.mechanism(Controller::Cpu).to_owned(),
+        pids: limiter.cgroups.mechanism(Controller::Pids).unwrap_or("watch").to_owned(),
+        seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" }.to_owned(),
+        landlock_abi: landlock.0,
+        network: plan.network.level.to_string(),
+        gateway: None,
+        user: role.name().to_owned(),
+        host_sockets: if landlock.guards_socket_paths() { "landlock" } else { "seccomp" }
+            .to_owned(),
+        runtime: None,
+        not_isolated: NOT_ISOLATED.into_iter().chain(guards).map(Into::into).collect(),
+    }
+}
