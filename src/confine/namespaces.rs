@@ -196,6 +196,9 @@ pub(crate) fn refusal(step: &str, cause: io::Error, procfs: &Procfs) -> Error {
     let is = |setting: &str, value: &str| {
         procfs.read(&format!("sys/{setting}")).is_ok_and(|text| text.trim() == value)
     };
+    const APPARMOR: &str = "AppArmor restricts user namespaces here; install the profile \
+        deploy/apparmor/agentbox in /etc/apparmor.d and load it with `apparmor_parser -r`";
+    let own = |file: &str| procfs.read(&format!("self/{file}")).unwrap_or_default();
     let remedy = match cause.raw_os_error() {
         Some(libc::ENOSPC) => {
             "raise the sysctls user.max_user_namespaces and user.max_*_namespaces"
@@ -203,9 +206,13 @@ pub(crate) fn refusal(step: &str, cause: io::Error, procfs: &Procfs) -> Error {
         Some(libc::EAGAIN | libc::ENOMEM) => {
             "the caller is at its limit of processes or memory; end some"
         }
-        _ if is("kernel/apparmor_restrict_unprivileged_userns", "1") => {
-            "AppArmor restricts user namespaces here; install the profile deploy/apparmor/agentbox in /etc/apparmor.d and load it with `apparmor_parser -r`"
+        // Where Ubuntu puts a process that has made a user namespace without permission.
+        _ if own("attr/apparmor/current").starts_with("unprivileged_userns") => APPARMOR,
+        // Before the sysctls, which a container shows too, and which are then not the cause.
+        Some(libc::EPERM) if step == FORK_STEP && sys::fs::field(&own("status"), "Seccomp:") == Some(2) => {
+            "a system call filter around the caller refuses them, as Docker's does; run outside it"
         }
+        _ if is("kernel/apparmor_restrict_unprivileged_userns", "1") => APPARMOR,
         _ if is("kernel/unprivileged_userns_clone", "0") => {
             "set the sysctl kernel.unprivileged_userns_clone to 1"
         }

@@ -38,6 +38,7 @@ mod policies;
 mod policy_input;
 mod probe;
 mod process;
+mod process_tier;
 mod profiles;
 mod real_work;
 mod results;
@@ -85,6 +86,7 @@ fn main() -> ExitCode {
         policies::tests(),
         policy_input::tests(),
         process::tests(),
+        process_tier::tests(),
         profiles::tests(),
         real_work::tests(),
         results::tests(),

@@ -59,6 +59,10 @@ fn dispatch(args: &[&str]) -> Result<()> {
             sys::refuse_syscall(number.parse()?)?;
             bail!(Command::new(program).args(args).exec());
         }
+        ["without-namespaces", program, ref args @ ..] => {
+            sys::refuse_user_namespaces()?;
+            bail!(Command::new(program).args(args).exec());
+        }
         ["without-netfilter", program, ref args @ ..] => {
             sys::refuse_netfilter()?;
             bail!(Command::new(program).args(args).exec());

@@ -1,9 +1,9 @@
 //! Socket clients, and a server with its client in one process.
 //!
-//! A kind is `stream`, `datagram`, `abstract` or `tcp`. For `tcp` the address is a loopback port.
+//! A kind is `stream`, `datagram`, `abstract`, `tcp` or `udp`. For the last two the address is a loopback port.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener, UnixStream};
 
@@ -21,6 +21,7 @@ pub fn send(kind: &str, address: &str) -> Result<()> {
             UnixStream::connect_addr(&address)?.write_all(MESSAGE)?;
         }
         "tcp" => TcpStream::connect(("localhost", address.parse()?))?.write_all(MESSAGE)?,
+        "udp" => drop(UdpSocket::bind("127.0.0.1:0")?.send_to(MESSAGE, ("127.0.0.1", address.parse()?))?),
         _ => bail!("no such kind of socket: {kind}"),
     }
     Ok(())

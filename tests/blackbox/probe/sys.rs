@@ -75,6 +75,15 @@ pub fn refuse_syscall(number: u32) -> io::Result<()> {
     refuse(&[(0, number)], libc::EPERM)
 }
 
+/// Refuses the `clone` by which a sandbox gets its namespaces, as Docker's filter does.
+pub fn refuse_user_namespaces() -> io::Result<()> {
+    use libc::{CLONE_NEWIPC, CLONE_NEWNS, CLONE_NEWPID, CLONE_NEWUSER, CLONE_NEWUTS};
+    let namespaces = CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWIPC | CLONE_NEWUTS;
+    let flags = namespaces | libc::CLONE_PIDFD | libc::SIGCHLD;
+    let clone = libc::SYS_clone.try_into().expect("a small number");
+    refuse(&[(0, clone), (16, flags.cast_unsigned())], libc::EPERM)
+}
+
 /// Makes netfilter's sockets fail from now on, as they do where its modules are absent.
 pub fn refuse_netfilter() -> io::Result<()> {
     let socket = libc::SYS_socket.try_into().expect("a small number");

@@ -21,6 +21,9 @@ const DEV_POLICY: Contender =
 const ALLOWLIST: Contender =
     ("agentbox --allow", "agentbox exec --allow example.com -- /usr/bin/true");
 
+const PROCESS: Contender =
+    ("agentbox --tier process", "agentbox exec --tier process -- /usr/bin/true");
+
 const CALL: Contender = ("agentbox exec --in", "agentbox exec --in bench -- /usr/bin/true");
 
 /// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
@@ -32,7 +35,7 @@ const BUBBLEWRAP: Contender = (
 );
 
 const CONTENDERS: &[Contender] =
-    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST, CALL];
+    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST, PROCESS, CALL];
 
 /// A bound on the ratio of two medians.
 struct Target {
@@ -49,6 +52,8 @@ const TARGETS: &[Target] = &[
     Target { role: Role::Root, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Ordinary, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Root, subject: ALLOWLIST, at_most: 1.5, peer: AGENTBOX },
+    Target { role: Role::Ordinary, subject: PROCESS, at_most: 0.7, peer: AGENTBOX },
+    Target { role: Role::Root, subject: PROCESS, at_most: 0.7, peer: AGENTBOX },
     Target { role: Role::Ordinary, subject: CALL, at_most: 0.6, peer: AGENTBOX },
     Target { role: Role::Root, subject: CALL, at_most: 0.6, peer: AGENTBOX },
 ];

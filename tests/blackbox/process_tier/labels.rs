@@ -1,0 +1,57 @@
+//! `--security-opt apparmor=` and `label=`, on both native tiers.
+
+use std::fs;
+
+use crate::harness::Caller::{self, Root, User};
+use crate::harness::{CANARY, Host, Test, World, test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        test!(a_label_that_cannot_be_applied_is_refused).locally(&[User]),
+        test!(an_apparmor_profile_denies_a_read)
+            .needs_root()
+            .locally(&[])
+            .in_guests(with_apparmor(&[Root, User])),
+    ]
+}
+
+/// `callers` in the guest in which tests load profiles, and nobody elsewhere.
+pub fn with_apparmor(callers: &'static [Caller]) -> &'static [Caller] {
+    if Host::current() == Host::SystemdGuest { callers } else { &[] }
+}
+
+pub fn load(world: &World, name: &str, rules: &str) {
+    let profile = format!("profile {name} flags=(attach_disconnected) {{ {rules} }}\n");
+    let parse = ["apparmor_parser", "-K", "-r", &world.write("profile", profile)];
+    world.unconfined().by(Root).command(&parse).succeeds();
+}
+
+fn a_label_that_cannot_be_applied_is_refused(world: &World) {
+    let apparmor = fs::read_to_string("/sys/module/apparmor/parameters/enabled");
+    // The two modules exclude each other, so every host lacks one.
+    let (option, key, module) = match apparmor.is_ok_and(|enabled| enabled.starts_with('Y')) {
+        true => ("label=type:box_t", "label = ['type:box_t']", "SELinux is off"),
+        false => ("apparmor=box", "apparmor = 'box'", "AppArmor is off"),
+    };
+    let policy = world.write("labelled.toml", format!("[process]\n{key}\n"));
+    for tier in ["process", "container"] {
+        let with = |option| world.exec(&["--tier", tier, "--security-opt", option]);
+        with(option).gets_refused(&[module]);
+        world.exec(&["--tier", tier, "--policy", &policy]).gets_refused(&[module]);
+        with("label=colour:red").gets_refused(&["colour:red", "type:TYPE"]);
+        with("apparmor=").gets_refused(&["profile's name"]);
+        let undone = with("apparmor=unconfined").options(&["--policy", &policy, "--security-opt", "label=disable"]);
+        undone.command(&["true"]).succeeds();
+    }
+}
+
+fn an_apparmor_profile_denies_a_read(world: &World) {
+    load(world, "no-secret", "file, signal, deny /**/secret r,");
+    world.write("secret", CANARY);
+    for tier in ["process", "container"] {
+        let under = |profile| world.exec(&["--tier", tier, "--security-opt", profile]);
+        assert_eq!(under("apparmor=unconfined").sh("cat secret").succeeds(), CANARY);
+        under("apparmor=no-secret").sh("cat secret").fails_with("Permission denied");
+        under("apparmor=absent").gets_refused(&["absent", "not loaded"]);
+    }
+}
