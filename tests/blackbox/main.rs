@@ -9,6 +9,9 @@
 //! | `AGENTBOX_OCI_BIN` | The OCI runtime under test, instead of the one beside that binary. |
 //! | `AGENTBOX_TEST_GUEST` | `systemd` or `plain`: run the subset for that emulated guest. |
 //! | `AGENTBOX_TEST_LANDLOCK_ABI` | The Landlock ABI that results must report. |
+//! | `AGENTBOX_TEST_KERNEL` | An unpacked kernel package, for microVMs. |
+//! | `AGENTBOX_TEST_QEMU` | The root of the tree that has QEMU, which stands in for Firecracker. |
+//! | `AGENTBOX_TEST_FIRECRACKER` | The real Firecracker, to use instead. |
 //! | `CI` | A test that would be skipped fails instead. |
 //!
 //! This executable is also the program that tests run inside the sandbox (`blackbox probe`) and
@@ -23,6 +26,7 @@ mod git;
 mod guards;
 mod harness;
 mod images;
+mod kernel;
 mod learning;
 mod library;
 mod lifetime;
@@ -71,6 +75,7 @@ fn main() -> ExitCode {
         git::tests(),
         guards::tests(),
         images::tests(),
+        kernel::tests(),
         learning::tests(),
         library::tests(),
         lifetime::tests(),

@@ -46,6 +46,8 @@ enum Task {
     Test(test::Options),
     /// Run shell text as root in a QEMU guest, with agentbox on its PATH
     Guest(guest::Options),
+    /// Fetch the kernel and QEMU for the microVM tests, and print the variables that name them
+    MicrovmEnv,
     /// Check the layering, unsafe code, file headers and lengths, and Markdown links
     Tidy,
     /// Check the Python code with ruff and mypy
@@ -82,6 +84,11 @@ fn perform(task: Task) -> Result<ExitCode> {
         }
         Task::Test(options) => test::run(&workspace()?, &options)?,
         Task::Guest(options) => return guest::shell(&workspace()?, &options).map(ExitCode::from),
+        Task::MicrovmEnv => {
+            for (name, path) in guest::microvm_variables()? {
+                println!("export {name}='{}'", path.display().to_string().replace('\'', r"'\''"));
+            }
+        }
         Task::Tidy => tidy::run(&workspace()?.root)?,
         Task::LintPython => python::lint(&workspace()?)?,
         Task::Bench(options) => bench::run(&workspace()?, &options)?,

@@ -48,7 +48,13 @@ pub fn wheel(workspace: &Workspace, agentbox: &Path) -> Result<PathBuf> {
 /// Runs ruff and mypy.
 pub fn lint(workspace: &Workspace) -> Result<()> {
     let tools = tools(workspace)?;
-    let checks: [&[&str]; 3] = [&["ruff", "format", "--check"], &["ruff", "check"], &["mypy"]];
+    let stand_in = "../tests/blackbox/fixtures/firecracker.py";
+    let checks: [&[&str]; 4] = [
+        &["ruff", "format", "--check", ".", stand_in],
+        &["ruff", "check", ".", stand_in],
+        &["mypy"],
+        &["mypy", stand_in],
+    ];
     checks.into_iter().try_for_each(|check| {
         python(&tools)
             .arg("-m")

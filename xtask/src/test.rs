@@ -111,11 +111,17 @@ fn build_tests(workspace: &Workspace) -> Result<PathBuf> {
 fn on_host(workspace: &Workspace, agentbox: &Path, filter: Option<&str>) -> Result<()> {
     // The engine tests need root, and without apt they look for the system's own engines.
     let engines = (is_root() && apt::is_available()).then(engines::obtain).transpose()?;
+    // The tests that need these say so when they are skipped.
+    let microvm = match guest::microvm_variables() {
+        Err(error) if error.is::<Unavailable>() => Vec::new(),
+        other => other?,
+    };
     let status = workspace
         .cargo()
         .args(["test", "--workspace", "--no-fail-fast", "--"])
         .args(filter)
         .env("AGENTBOX_BIN", agentbox)
+        .envs(microvm)
         .envs(engines.map(|tree| ("AGENTBOX_TEST_ENGINES", tree)))
         .status()
         .context("cannot start Cargo")?;

@@ -2,6 +2,7 @@
 
 mod developer;
 mod host;
+mod microvm;
 mod named;
 mod output;
 mod run;
@@ -11,6 +12,7 @@ mod world;
 
 pub use developer::AUTHOR;
 pub use host::{Caller, Host, PATH, confined_processes_in, eventually, processes_in};
+pub use microvm::kernel_package;
 pub use output::{Output, Report, status_field};
 pub use run::{Run, Running};
 pub(crate) use suite::test;

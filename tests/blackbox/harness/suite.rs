@@ -8,6 +8,7 @@ use std::sync::{Arc, RwLock};
 use libtest_mimic::{Arguments, Completion, Failed, Trial};
 
 use super::host::{Caller, Host, PATH, suite_is_root};
+use super::microvm;
 use super::world::{Stage, World};
 
 /// Declares a function of a [`World`] as a [`Test`] of the same name.
@@ -27,6 +28,7 @@ pub struct Test {
     needs_root: bool,
     tools: Vec<&'static str>,
     needs_rustup: bool,
+    variables: &'static [&'static str],
     alone: bool,
 }
 
@@ -41,6 +43,7 @@ impl Test {
             needs_root: false,
             tools: Vec::new(),
             needs_rustup: false,
+            variables: &[],
             alone: false,
         }
     }
@@ -75,6 +78,22 @@ impl Test {
         self
     }
 
+    /// Reads the package of a distribution's kernel.
+    pub fn needs_kernel(mut self) -> Self {
+        self.variables = &[microvm::KERNEL];
+        self
+    }
+
+    /// Calls [`World::with_microvm`].
+    pub fn needs_microvm(mut self) -> Self {
+        if microvm::real_firecracker().is_some() {
+            return self.needs_kernel();
+        }
+        self.variables = &[microvm::KERNEL, microvm::QEMU];
+        self.needs_root |= microvm::unpacked_qemu().is_some();
+        self.needs(&["python3"])
+    }
+
     /// No other test runs meanwhile: this one needs idle cores, or leaves none.
     pub fn alone(mut self) -> Self {
         self.alone = true;
@@ -97,6 +116,9 @@ impl Test {
         }
         if self.needs_rustup && env::var_os("RUSTUP_TOOLCHAIN").is_none() {
             return Some("needs to be started by rustup's Cargo".into());
+        }
+        if let Some(name) = self.variables.iter().find(|name| env::var_os(name).is_none()) {
+            return Some(format!("needs {name}, which `cargo xtask microvm-env` prints"));
         }
         let installed = |tool| PATH.split(':').any(|dir| Path::new(dir).join(tool).exists());
         let missing = self.tools.iter().find(|&&tool| !installed(tool))?;

@@ -10,6 +10,7 @@ use rustix::process::{Signal, kill_process, umask};
 use tempfile::TempDir;
 
 use super::host::{Caller, processes_in};
+use super::microvm;
 use super::run::Run;
 
 /// The content of every canary.
@@ -33,6 +34,7 @@ impl Stage {
         install(agentbox.as_ref(), &stage.agentbox());
         install(&oci, &stage.oci());
         install(&env::current_exe().unwrap(), &stage.probe());
+        microvm::install_stand_in(stage.0.path());
         stage
     }
 
@@ -125,6 +127,11 @@ impl World {
 
     pub fn path(&self, path: &str) -> String {
         text(Path::new(&self.workspace).join(path))
+    }
+
+    /// The directory that all worlds share.
+    pub(super) fn stage(&self) -> &Path {
+        self.root.path().parent().unwrap()
     }
 
     pub fn in_home(&self, path: &str) -> String {

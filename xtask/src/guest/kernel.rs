@@ -15,8 +15,17 @@ use crate::process::Run as _;
 /// Names a directory of kernel packages, for systems whose apt does not offer Debian's.
 const PACKAGE_DIRECTORY: &str = "AGENTBOX_KERNEL_DEBS";
 
+const MICROVM_SERIES: &str = "6.12";
+
 const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
 const ZSTD_MAGIC: &[u8] = b"\x28\xb5\x2f\xfd";
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flavour {
+    Generic,
+    /// Smaller and quicker to boot, but it has no 9p.
+    Cloud,
+}
 
 pub struct Kernel {
     /// The uncompressed ELF image, which spares the emulator seconds of decompression.
@@ -43,37 +52,50 @@ pub fn obtain(guest: &Guest, cache: &Cache) -> Result<Kernel> {
     let is_usable = |directory: &Path| Kernel::at(directory, guest).exists();
     let directory = cache.entry(&name, is_usable, |directory| {
         let package = TempDir::new_in(directory)?;
-        match local_package(guest.series)? {
-            Some(archive) => apt::extract(&archive, package.path())?,
-            None => {
-                // Checked apart, so that a system without the package is not asked to update.
-                resolve(guest.series)?;
-                apt::unpack(|| Ok(vec![resolve(guest.series)?]), package.path())?;
-            }
-        }
+        unpack(guest.series, Flavour::Generic, package.path())?;
         take(package.path(), &Kernel::at(directory, guest))
     })?;
     Ok(Kernel::at(&directory, guest))
+}
+
+/// The whole package of the kernel that the tests' microVMs boot, unpacked.
+pub fn cloud_package(cache: &Cache) -> Result<PathBuf> {
+    let name = format!("linux-{MICROVM_SERIES}-cloud");
+    let is_usable = |directory: &Path| directory.join("boot").is_dir();
+    cache.entry(&name, is_usable, |directory| unpack(MICROVM_SERIES, Flavour::Cloud, directory))
+}
+
+fn unpack(series: &str, flavour: Flavour, directory: &Path) -> Result<()> {
+    if let Some(archive) = local_package(series, flavour)? {
+        return apt::extract(&archive, directory);
+    }
+    // Checked apart, so that a system without the package is not asked to update.
+    resolve(series, flavour)?;
+    apt::unpack(|| Ok(vec![resolve(series, flavour)?]), directory)
 }
 
 fn is_of_series(package: &str, series: &str) -> bool {
     package.starts_with(&format!("linux-image-{series}."))
 }
 
-fn local_package(series: &str) -> Result<Option<PathBuf>> {
+fn local_package(series: &str, flavour: Flavour) -> Result<Option<PathBuf>> {
     let Some(directory) = env::var_os(PACKAGE_DIRECTORY) else {
         return Ok(None);
     };
     let entries = fs::read_dir(&directory)
         .with_context(|| format!("cannot read {PACKAGE_DIRECTORY}={}", directory.display()))?;
     let mut entries = entries.flatten();
-    let found = entries.find(|entry| is_of_series(&entry.file_name().to_string_lossy(), series));
+    let found = entries.find(|entry| {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        is_of_series(&name, series) && name.contains("-cloud-") == (flavour == Flavour::Cloud)
+    });
     Ok(found.map(|entry| entry.path()))
 }
 
 /// The package's name changes with each update, and a metapackage points to the current one.
-fn resolve(series: &str) -> Result<String> {
-    for meta in [&format!("linux-image-{series}-amd64"), "linux-image-amd64"] {
+fn resolve(series: &str, flavour: Flavour) -> Result<String> {
+    let suffix = if flavour == Flavour::Cloud { "cloud-amd64" } else { "amd64" };
+    for meta in [&format!("linux-image-{series}-{suffix}"), &format!("linux-image-{suffix}")] {
         let mut targets = apt::dependencies(meta)?.into_iter();
         if let Some(package) = targets.find(|package| is_of_series(package, series)) {
             return Ok(package);
@@ -81,7 +103,7 @@ fn resolve(series: &str) -> Result<String> {
     }
     bail!(Unavailable(format!(
         "apt does not offer Debian's Linux {series} here. On Debian 12, enable bookworm-security \
-         and run `apt-get update`; elsewhere, put its linux-image-{series}.*-amd64 package in a \
+         and run `apt-get update`; elsewhere, put its linux-image-{series}.*-{suffix} package in a \
          directory and name that in {PACKAGE_DIRECTORY}"
     )))
 }

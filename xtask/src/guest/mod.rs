@@ -4,7 +4,7 @@ mod image;
 mod kernel;
 mod qemu;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt};
 
@@ -94,13 +94,28 @@ pub fn shell(workspace: &Workspace, options: &Options) -> Result<u8> {
     options.guest.run(workspace, &job)
 }
 
+/// The variables that let the host's black-box tests boot microVMs.
+pub fn microvm_variables() -> Result<Vec<(&'static str, PathBuf)>> {
+    check_host()?;
+    let cache = Cache::open()?;
+    Ok(vec![
+        ("AGENTBOX_TEST_KERNEL", kernel::cloud_package(&cache)?),
+        ("AGENTBOX_TEST_QEMU", qemu::tree(&cache)?),
+    ])
+}
+
+fn check_host() -> Result<()> {
+    ensure!(
+        env::consts::ARCH == "x86_64" && apt::is_available(),
+        Unavailable("the guests need an x86-64 host with apt".into())
+    );
+    Ok(())
+}
+
 impl Guest {
     /// Boots, runs `job` with its output on stdout, and returns its exit status.
     pub fn run(&self, workspace: &Workspace, job: &Job) -> Result<u8> {
-        ensure!(
-            env::consts::ARCH == "x86_64" && apt::is_available(),
-            Unavailable("the guests need an x86-64 host with apt".into())
-        );
+        check_host()?;
         setup::ensure(&[Set::Guest])?;
         let cache = Cache::open()?;
         let kernel = kernel::obtain(self, &cache)?;

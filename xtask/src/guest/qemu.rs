@@ -1,7 +1,7 @@
 //! Runs QEMU, and reads the job's exit status back.
 
 use std::io::{BufRead as _, BufReader};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
@@ -84,17 +84,24 @@ fn show_console(log: &Path) {
     }
 }
 
-/// The system's QEMU, or else a private copy. Installing it could make apt remove other parts of
-/// QEMU that the user has from a backport.
 fn command(cache: &Cache) -> Result<Command> {
-    if let Some(program) = system_program(PROGRAM) {
-        return Ok(Command::new(program));
+    match system_program(PROGRAM) {
+        Some(program) => Ok(Command::new(program)),
+        None => Ok(unpacked(&tree(cache)?)),
+    }
+}
+
+/// The root of the system's QEMU, or else of a private copy. Installing it could make apt remove
+/// other parts of QEMU that the user has from a backport.
+pub fn tree(cache: &Cache) -> Result<PathBuf> {
+    if system_program(PROGRAM).is_some() {
+        return Ok("/".into());
     }
     // The copy relies on libraries that were installed when it was made, so try it each time.
     let is_usable =
         |root: &Path| unpacked(root).arg("-version").output().is_ok_and(|run| run.status.success());
     let unpack = |root: &Path| apt::unpack(|| apt::closure(&["qemu-system-x86"]), root);
-    Ok(unpacked(&cache.entry("qemu", is_usable, unpack)?))
+    cache.entry("qemu", is_usable, unpack)
 }
 
 fn unpacked(root: &Path) -> Command {
