@@ -2,6 +2,7 @@
 
 mod developer;
 mod host;
+mod microvm;
 mod named;
 mod output;
 mod run;
@@ -13,6 +14,7 @@ pub use developer::AUTHOR;
 pub use host::{
     Caller, Host, PATH, confined_processes_in, descendants_of, eventually, processes_in,
 };
+pub use microvm::kernel_package;
 pub use named::Named;
 pub use output::{Output, Report, status_field};
 pub use run::{Run, Running};
