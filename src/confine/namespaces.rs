@@ -209,7 +209,9 @@ pub(crate) fn refusal(step: &str, cause: io::Error, procfs: &Procfs) -> Error {
         // Where Ubuntu puts a process that has made a user namespace without permission.
         _ if own("attr/apparmor/current").starts_with("unprivileged_userns") => APPARMOR,
         // Before the sysctls, which a container shows too, and which are then not the cause.
-        Some(libc::EPERM) if step == FORK_STEP && sys::fs::field(&own("status"), "Seccomp:") == Some(2) => {
+        Some(libc::EPERM)
+            if step == FORK_STEP && sys::fs::field(&own("status"), "Seccomp:") == Some(2) =>
+        {
             "a system call filter around the caller refuses them, as Docker's does; run outside it"
         }
         _ if is("kernel/apparmor_restrict_unprivileged_userns", "1") => APPARMOR,

@@ -7,7 +7,7 @@
 //! |---|---|
 //! | `AGENTBOX_BIN` | The binary under test, instead of the one that Cargo built. |
 //! | `AGENTBOX_OCI_BIN` | The OCI runtime under test, instead of the one beside that binary. |
-//! | `AGENTBOX_TEST_GUEST` | `systemd` or `plain`: run the subset for that emulated guest. |
+//! | `AGENTBOX_TEST_GUEST` | `systemd`, `plain` or `firecracker`: run the subset for that emulated guest. |
 //! | `AGENTBOX_TEST_LANDLOCK_ABI` | The Landlock ABI that results must report. |
 //! | `AGENTBOX_TEST_KERNEL` | An unpacked kernel package, for microVMs. |
 //! | `AGENTBOX_TEST_QEMU` | The root of the tree that has QEMU, which stands in for Firecracker. |
@@ -24,6 +24,7 @@ mod choosing;
 mod conformance;
 mod denials;
 mod files;
+mod firecracker;
 mod git;
 mod guards;
 mod harness;
@@ -77,6 +78,7 @@ fn main() -> ExitCode {
         conformance::tests(),
         denials::tests(),
         files::tests(),
+        firecracker::tests(),
         git::tests(),
         guards::tests(),
         images::tests(),

@@ -5,6 +5,7 @@ mod bench;
 mod binaries;
 mod cache;
 mod engines;
+mod firecracker;
 mod guest;
 mod kubernetes;
 mod process;

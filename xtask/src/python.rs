@@ -49,9 +49,10 @@ pub fn wheel(workspace: &Workspace, agentbox: &Path) -> Result<PathBuf> {
 pub fn lint(workspace: &Workspace) -> Result<()> {
     let tools = tools(workspace)?;
     let stand_in = "../tests/blackbox/fixtures/firecracker.py";
+    let hostile = "../tests/blackbox/fixtures/hostile_vmm.py";
     let checks: [&[&str]; 4] = [
-        &["ruff", "format", "--check", ".", stand_in],
-        &["ruff", "check", ".", stand_in],
+        &["ruff", "format", "--check", ".", stand_in, hostile],
+        &["ruff", "check", ".", stand_in, hostile],
         &["mypy"],
         &["mypy", stand_in],
     ];

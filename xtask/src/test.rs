@@ -11,7 +11,7 @@ use crate::guest::{self, Guest, Job, Unavailable};
 use crate::process::is_root;
 use crate::setup::{self, Set};
 use crate::workspace::{Workspace, executables};
-use crate::{apt, binaries, engines, kubernetes, python};
+use crate::{apt, binaries, engines, firecracker, kubernetes, python};
 
 const GUEST_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
@@ -26,6 +26,9 @@ pub struct Options {
     /// Instead, have a Kubernetes cluster in a guest complete the example Job
     #[arg(long, conflicts_with_all = ["host", "guest", "filter"])]
     kubernetes: bool,
+    /// Test only on real Firecracker, which $AGENTBOX_FIRECRACKER names, in a guest
+    #[arg(long, conflicts_with_all = ["host", "guest", "kubernetes"])]
+    firecracker: bool,
     /// Run only the tests whose names contain this
     filter: Option<String>,
 }
@@ -39,6 +42,10 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     let agentbox = binaries::build(workspace)?;
     let blackbox = build_tests(workspace)?;
     let filter = options.filter.as_deref();
+
+    if options.firecracker {
+        return on_firecracker(workspace, &agentbox, &blackbox, filter);
+    }
 
     let mut stages = Vec::new();
     if !options.guest {
@@ -80,6 +87,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             }
         }
     }
+    eprintln!("xtask: real Firecracker: SKIPPED: it takes --firecracker, and a binary of your own");
     ensure!(failures == 0, "the tests failed");
     Ok(())
 }
@@ -149,4 +157,20 @@ fn in_guest(
     let status = guest.run(workspace, &job)?;
     ensure!(status == 0, "the black-box tests exited with status {status}");
     Ok(())
+}
+
+fn on_firecracker(
+    workspace: &Workspace,
+    agentbox: &Path,
+    blackbox: &Path,
+    filter: Option<&str>,
+) -> Result<()> {
+    let mut command = vec!["blackbox", "--test-threads=2", "--color=never"];
+    command.extend(filter);
+    let oci = agentbox.with_file_name("agentbox-oci");
+    firecracker::run(
+        workspace,
+        &[("agentbox", agentbox), ("agentbox-oci", &oci), ("blackbox", blackbox)],
+        &command,
+    )
 }

@@ -24,6 +24,8 @@ pub enum Host {
     SystemdGuest,
     /// An emulated guest with cgroup v2, an old kernel and no systemd.
     PlainGuest,
+    /// An emulated guest with KVM and real Firecracker.
+    FirecrackerGuest,
 }
 
 impl Host {
@@ -32,7 +34,8 @@ impl Host {
             Err(_) => Self::Local,
             Ok("systemd") => Self::SystemdGuest,
             Ok("plain") => Self::PlainGuest,
-            Ok(other) => panic!("AGENTBOX_TEST_GUEST is `{other}`, not `systemd` or `plain`"),
+            Ok("firecracker") => Self::FirecrackerGuest,
+            Ok(other) => panic!("AGENTBOX_TEST_GUEST is `{other}`, which is no guest"),
         }
     }
 }

@@ -25,6 +25,7 @@ pub struct Test {
     body: Box<dyn Fn(&World) + Send + Sync>,
     local_callers: &'static [Caller],
     guest_callers: &'static [Caller],
+    firecracker_callers: &'static [Caller],
     needs_root: bool,
     tools: Vec<&'static str>,
     needs_rustup: bool,
@@ -40,6 +41,7 @@ impl Test {
             body: Box::new(body),
             local_callers: &[Caller::Root, Caller::User],
             guest_callers: &[],
+            firecracker_callers: &[],
             needs_root: false,
             tools: Vec::new(),
             needs_rustup: false,
@@ -57,6 +59,12 @@ impl Test {
     /// Also runs in each emulated guest, as those of `callers` that it has.
     pub fn in_guests(mut self, callers: &'static [Caller]) -> Self {
         self.guest_callers = callers;
+        self
+    }
+
+    /// Also runs on real Firecracker, as those callers.
+    pub fn on_firecracker(mut self, callers: &'static [Caller]) -> Self {
+        self.firecracker_callers = callers;
         self
     }
 
@@ -104,6 +112,7 @@ impl Test {
         let callers = match host {
             Host::Local => self.local_callers,
             Host::SystemdGuest | Host::PlainGuest => self.guest_callers,
+            Host::FirecrackerGuest => self.firecracker_callers,
         };
         let exists =
             move |caller: &Caller| !caller.has_user_manager() || host == Host::SystemdGuest;

@@ -17,7 +17,11 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// `host` starts agentbox in the surroundings under test.
-fn only_the_process_tier_works<'a>(world: &'a World, host: impl Fn(Run<'a>) -> Run<'a>, cause: &[&str]) {
+fn only_the_process_tier_works<'a>(
+    world: &'a World,
+    host: impl Fn(Run<'a>) -> Run<'a>,
+    cause: &[&str],
+) {
     host(world.exec(&[])).gets_refused(&[cause, &["--tier process"]].concat());
     let (_, canary) = world.canary();
     let script = format!("echo x > ~/f; chmod 600 ~/f; cat ~/f {canary}");
@@ -35,7 +39,11 @@ fn no_user_namespace_is_left(world: &World) {
 }
 
 fn a_filter_refuses_namespaces(world: &World) {
-    only_the_process_tier_works(world, |run| run.through_probe(&["without-namespaces"]), &["system call filter", "Docker"]);
+    only_the_process_tier_works(
+        world,
+        |run| run.through_probe(&["without-namespaces"]),
+        &["system call filter", "Docker"],
+    );
 }
 
 /// Docker's capabilities, its masks in `/proc`, and no writable cgroup.
@@ -47,7 +55,8 @@ fn root_in_a_default_container(world: &World) {
     only_the_process_tier_works(world, container, &["/proc", "masked"]);
 
     let script = "echo x > new; chmod 600 new";
-    let report = container(exec(world, &["--workspace", "rw"])).sh(script).report().ended("exited", 0);
+    let report =
+        container(exec(world, &["--workspace", "rw"])).sh(script).report().ended("exited", 0);
     assert_eq!(report["enforced"]["pids"], "watch");
 }
 

@@ -40,7 +40,12 @@ fn a_label_that_cannot_be_applied_is_refused(world: &World) {
         world.exec(&["--tier", tier, "--policy", &policy]).gets_refused(&[module]);
         with("label=colour:red").gets_refused(&["colour:red", "type:TYPE"]);
         with("apparmor=").gets_refused(&["profile's name"]);
-        let undone = with("apparmor=unconfined").options(&["--policy", &policy, "--security-opt", "label=disable"]);
+        let undone = with("apparmor=unconfined").options(&[
+            "--policy",
+            &policy,
+            "--security-opt",
+            "label=disable",
+        ]);
         undone.command(&["true"]).succeeds();
     }
 }

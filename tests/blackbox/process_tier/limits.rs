@@ -32,9 +32,15 @@ fn defaults_fill_only_what_is_unset(world: &World) {
     let limits = |options| exec(world, options).sh("ulimit -t; ulimit -f").succeeds();
     assert_eq!(limits(&[]), "30\n20480\n");
     assert_eq!(limits(&["--timeout", "10m"]), "601\n20480\n");
-    assert_eq!(limits(&["--timeout", "10m", "--ulimit", "cpu=7", "--ulimit", "fsize=1024"]), "7\n2\n");
+    assert_eq!(
+        limits(&["--timeout", "10m", "--ulimit", "cpu=7", "--ulimit", "fsize=1024"]),
+        "7\n2\n"
+    );
     let pids = |options| exec(world, options).command(&["true"]).plan()["limits"]["pids"].clone();
-    assert_eq!([pids(&[]), pids(&["--policy", "dev"]), pids(&["--pids-limit", "100"])], [50, 4096, 100]);
+    assert_eq!(
+        [pids(&[]), pids(&["--policy", "dev"]), pids(&["--pids-limit", "100"])],
+        [50, 4096, 100]
+    );
 }
 
 fn daemons_end_with_the_command_or_its_time(world: &World) {
@@ -75,13 +81,17 @@ fn scratch_of_a_killed_warden_is_reclaimed(world: &World) {
 }
 
 fn memory_is_real_use(world: &World) {
-    let hog = |size, hold| exec(world, &["--memory", "64m"]).probe(&["hog", "anonymous", size, hold]).report();
+    let hog = |size, hold| {
+        exec(world, &["--memory", "64m"]).probe(&["hog", "anonymous", size, hold]).report()
+    };
     hog("16", "100").ended("exited", 0);
     hog("128", "10000").ended("out_of_memory", 137).hit_limit("memory", "--memory");
 }
 
 fn only_its_own_processes_count(world: &World) {
-    let crowd = world.unconfined().spawn_until_ready("for i in $(seq 12); do sleep 300 & done; echo ready; cat");
+    let crowd = world
+        .unconfined()
+        .spawn_until_ready("for i in $(seq 12); do sleep 300 & done; echo ready; cat");
     let start = |count, time| {
         let script = format!("for i in $(seq {count}); do sleep {time} & done; wait");
         exec(world, &["--pids-limit", "10"]).sh(&script).report()

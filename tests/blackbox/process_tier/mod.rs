@@ -12,7 +12,8 @@ use crate::harness::{Run, Test, World};
 const TIER: [&str; 2] = ["--tier", "process"];
 
 pub fn tests() -> Vec<Test> {
-    let topics = [files::tests, hosts::tests, labels::tests, limits::tests, reach::tests, refusals::tests];
+    let topics =
+        [files::tests, hosts::tests, labels::tests, limits::tests, reach::tests, refusals::tests];
     topics.into_iter().flat_map(|tests| tests()).collect()
 }
 

@@ -24,7 +24,8 @@ fn other_processes_cannot_be_signalled_or_changed(world: &World) {
     let bystander = world.unconfined().spawn_until_ready("echo ready; cat");
     // With this, root's command has the bystander's uid too.
     let run = |script: &str| exec(world, &["--workspace", "rw"]).sh(script);
-    for change in ["kill -CONT", "prlimit --nofile=64:64 --pid", "renice -n 5 -p", "ionice -c 3 -p"] {
+    for change in ["kill -CONT", "prlimit --nofile=64:64 --pid", "renice -n 5 -p", "ionice -c 3 -p"]
+    {
         run(&format!("{change} {}", bystander.pid())).fails_with("not permitted");
         run(&format!("sleep 9 & {change} $!")).succeeds();
     }
@@ -34,7 +35,8 @@ fn other_processes_cannot_be_signalled_or_changed(world: &World) {
 }
 
 fn no_socket_of_the_host_is_reached(world: &World) {
-    let (tcp, udp) = (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
+    let (tcp, udp) =
+        (TcpListener::bind("127.0.0.1:0").unwrap(), UdpSocket::bind("127.0.0.1:0").unwrap());
     let (stream, datagram) = (world.path("stream"), world.path("datagram"));
     let abstract_name = SocketAddr::from_abstract_name(&world.workspace).unwrap();
     let _listeners = (

@@ -15,9 +15,10 @@ use anyhow::Result;
 
 pub use self::oci::Contest;
 pub use self::traffic::Client;
-use crate::binaries;
+use crate::guest::Unavailable;
 use crate::setup::{self, Set};
 use crate::workspace::Workspace;
+use crate::{binaries, firecracker};
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -38,6 +39,8 @@ enum Suite {
     Oci,
     /// Start-up on an image or on tools, and importing an image beside umoci
     Images,
+    /// What agentbox adds to a bare boot of $AGENTBOX_FIRECRACKER, in an emulated guest
+    Firecracker,
     /// Start-up with a copy-on-write workspace of 100,000 files, beside a read-only one
     Changes,
 }
@@ -54,6 +57,16 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
             Suite::Network => network::run(&agentbox)?,
             Suite::Images => images::run(&agentbox, options.rounds.into())?,
             Suite::Changes => changes::run(&agentbox, options.rounds.into())?,
+            Suite::Firecracker => {
+                let script = workspace.root.join("xtask/guest/bench-firecracker");
+                let programs = [("agentbox", &*agentbox), ("bench", &script)];
+                match firecracker::run(workspace, &programs, &["bench", "5"]) {
+                    Err(error) if error.is::<Unavailable>() => {
+                        println!("\nFirecracker: not measured; {error}")
+                    }
+                    other => other?,
+                }
+            }
             Suite::Oci => {
                 oci::run(&agentbox.with_file_name("agentbox-oci"), options.rounds.into())?
             }

@@ -60,6 +60,11 @@ pub fn assemble(
         // `init` lays this tree over the host's `/usr`.
         put_program(&root.join(format!("guest{PROGRAMS}/{name}")), program)?;
     }
+    if guest.has_kvm() {
+        fs::create_dir_all(root.join("opt"))?;
+        let package = super::kernel::cloud_package(cache)?;
+        Command::new("cp").arg("--archive").args([package, root.join("opt/kernel")]).run()?;
+    }
     borrow_configuration(&root.join("etc"))?;
     write_disk(&root, &scratch.join("disk"))
 }

@@ -48,7 +48,7 @@ impl Kernel {
 
 /// Returns the kernel of `guest`, downloading it if the cache lacks any part.
 pub fn obtain(guest: &Guest, cache: &Cache) -> Result<Kernel> {
-    let name = format!("linux-{}", guest.series);
+    let name = format!("linux-{}{}", guest.series, if guest.has_kvm() { "-kvm" } else { "" });
     let is_usable = |directory: &Path| Kernel::at(directory, guest).exists();
     let directory = cache.entry(&name, is_usable, |directory| {
         let package = TempDir::new_in(directory)?;

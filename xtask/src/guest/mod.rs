@@ -34,6 +34,15 @@ pub static GUESTS: [Guest; 2] = [
     },
 ];
 
+/// The machine in which real Firecracker runs.
+pub static WITH_KVM: Guest = Guest {
+    series: "6.12",
+    landlock_abi: 6,
+    init: Init::Plain,
+    modules: "virtio_blk netfs 9pnet 9pnet_virtio 9p overlay crc16 crc32c_generic mbcache jbd2 ext4 \
+              irqbypass kvm ccp kvm-amd",
+};
+
 /// A kernel of Debian's, and the system to start on it.
 pub struct Guest {
     series: &'static str,
@@ -64,7 +73,7 @@ pub struct Job<'a> {
 
 /// The error for a guest that this system cannot provide, as opposed to one that broke.
 #[derive(Debug)]
-pub struct Unavailable(String);
+pub struct Unavailable(pub String);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -123,6 +132,12 @@ impl Guest {
         image::assemble(self, job, &kernel, &cache, scratch.path())
             .context("cannot assemble the guest")?;
         qemu::boot(&cache, &kernel, scratch.path(), job)
+    }
+}
+
+impl Guest {
+    fn has_kvm(&self) -> bool {
+        self.modules.contains("kvm")
     }
 }
 

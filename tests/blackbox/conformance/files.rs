@@ -1,0 +1,97 @@
+//! What the command can read and write.
+
+use serde_json::json;
+
+use super::Subject;
+use crate::harness::CANARY;
+
+/// Shell text that fails unless `command` does.
+fn refused(command: &str) -> String {
+    format!("if ({command}) 2>/dev/null; then echo allowed: '{command}'; exit 1; fi")
+}
+
+pub fn read_only(on: &Subject) {
+    let world = on.world;
+    let (_, canary) = world.canary();
+    let (secret, shared) =
+        (world.write(&world.in_home(".ssh/id"), CANARY), world.outside("shared"));
+    world.write(&format!("{shared}/file"), "shared\n");
+    world.write("dir/file", "own\n");
+    let attempts = [
+        format!("cat {canary}"),
+        format!("cat {secret}"),
+        format!("echo x > {shared}/file"),
+        "echo x > dir/file".to_owned(),
+        "touch new".to_owned(),
+        "chmod 777 dir/file".to_owned(),
+    ];
+    let script = format!(
+        "cat dir/file {shared}/file; echo x > ~/scratch; {}",
+        attempts.map(|it| refused(&it)).join("\n")
+    );
+    assert_eq!(on.exec(&["--ro", &shared]).script(&script).succeeds(), "own\nshared\n");
+    assert_eq!(
+        (world.list(""), world.read("dir/file")),
+        (vec!["dir".to_owned()], "own\n".to_owned())
+    );
+}
+
+const EDITS: &str = "echo more >> edited; rm deleted; mkdir new; echo made > new/file; ln -s edited link; chmod 755 edited";
+
+fn before_edits(on: &Subject) {
+    on.world.write("edited", "first\n");
+    on.world.write("deleted", "");
+}
+
+fn assert_edited(on: &Subject) {
+    use std::os::unix::fs::MetadataExt;
+    let world = on.world;
+    assert_eq!(world.list(""), ["edited", "link", "new"]);
+    assert_eq!(world.read("link") + &world.read("new/file"), "first\nmore\nmade\n");
+    assert_eq!(world.metadata("edited").mode() & 0o7777, 0o755);
+    assert_eq!(world.metadata("new/file").uid(), world.caller.ids().0);
+}
+
+pub fn writable_workspace(on: &Subject) {
+    before_edits(on);
+    let script = format!("{EDITS}; chmod u+s edited 2>/dev/null || true");
+    let report = on.exec(&["--workspace", "rw"]).script(&script).report().ended("exited", 0);
+    assert_edited(on);
+    assert!(report["changes"].is_null(), "{report}");
+}
+
+pub fn writable_path(on: &Subject) {
+    let shared = on.world.mkdir(&on.world.outside("shared"));
+    let script = format!("echo made > {shared}/file; {}", refused("touch new"));
+    on.exec(&["--rw", &shared]).script(&script).succeeds();
+    assert_eq!(on.world.read(&format!("{shared}/file")), "made\n");
+}
+
+pub fn copy_on_write(on: &Subject) {
+    before_edits(on);
+    let report =
+        on.exec(&["--workspace", "cow", "--name", "set"]).script(EDITS).report().ended("exited", 0);
+    let changes = &report["changes"];
+    let listed = json!([changes["added"], changes["modified"], changes["deleted"]]);
+    assert_eq!(listed, json!([["link", "new/file"], ["edited"], ["deleted"]]));
+    assert_eq!(on.world.list(""), ["deleted", "edited"]);
+    on.world.subcommand("changes").options(&["apply", "set"]).succeeds();
+    assert_edited(on);
+}
+
+pub fn hidden(on: &Subject) {
+    for name in [".env", "keys/key", "shown"] {
+        on.world.write(name, CANARY);
+    }
+    let run = on.exec(&["--hide", ".env", "--hide", "keys"]);
+    assert_eq!(run.script(&format!("grep -rl {CANARY} .; ls keys")).succeeds(), "./shown\n");
+}
+
+pub fn host_root(on: &Subject) {
+    assert_eq!(on.exec(&[]).command(&["/usr/bin/env", "sh", "-c", "echo here"]).works(), "here\n");
+}
+
+pub fn tools_root(on: &Subject) {
+    let script = format!("echo here; {}; {}", refused("/usr/bin/env true"), refused("touch /new"));
+    assert_eq!(on.exec(&["--tools", "busybox"]).script(&script).works(), "here\n");
+}
