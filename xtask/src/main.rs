@@ -33,6 +33,8 @@ enum Task {
         /// What to prepare for [default: everything]
         sets: Vec<setup::Set>,
     },
+    /// Install and download all that `test` needs, and build nothing
+    Fetch,
     /// Build the static release binaries into target/dist
     Build,
     /// Build, then pack the Python package and the binary into a wheel in target/dist
@@ -76,6 +78,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             setup::ensure(clap::ValueEnum::value_variants())?
         }
         Task::Setup { sets } => setup::ensure(&sets)?,
+        Task::Fetch => test::fetch(&workspace()?)?,
         Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace()?)?.display()),
         Task::Wheel(options) => options.run(&workspace()?)?,
         Task::Run { args } => {

@@ -118,7 +118,7 @@ fn pip(interpreter: &Path) -> Command {
 
 /// The interpreter of a cached environment that has the requirements. The cache moves it, which
 /// breaks its scripts, so its tools are run as modules.
-fn tools(workspace: &Workspace) -> Result<PathBuf> {
+pub fn tools(workspace: &Workspace) -> Result<PathBuf> {
     let system = system_python()?;
     let requirements = workspace.root.join("python").join(REQUIREMENTS);
     let wanted = fs::read(&requirements).with_context(|| format!("cannot read {REQUIREMENTS}"))?;

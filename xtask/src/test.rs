@@ -33,6 +33,14 @@ pub struct Options {
     filter: Option<String>,
 }
 
+/// So that the downloads can overlap a build.
+pub fn fetch(workspace: &Workspace) -> Result<()> {
+    setup::ensure(&[Set::Build, Set::Test, Set::Python, Set::Guest])?;
+    python::tools(workspace)?;
+    is_root().then(engines::obtain).transpose()?;
+    guest::fetch()
+}
+
 /// Runs every stage even after one has failed, and ends with a line for each.
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     if options.kubernetes {

@@ -87,6 +87,8 @@ fn serve() -> Result<()> {
         other => other,
     })
     .step("mount the grants")?;
+    // Otherwise reserving more than this small machine has would fail, as it does on no other tier.
+    fs::write("/proc/sys/vm/overcommit_memory", "1").step("allow overcommitting memory")?;
     // A command may ask for as many as the host's would get.
     setrlimit(Resource::Nofile, Rlimit { current: Some(16 << 10), maximum: Some(1 << 20) })
         .step("raise the limit on descriptors")?;

@@ -79,12 +79,22 @@ pub fn copy_on_write(on: &Subject) {
     assert_edited(on);
 }
 
-pub fn hidden(on: &Subject) {
+fn hide(on: &Subject, workspace: &str) {
     for name in [".env", "keys/key", "shown"] {
         on.world.write(name, CANARY);
     }
-    let run = on.exec(&["--hide", ".env", "--hide", "keys"]);
-    assert_eq!(run.script(&format!("grep -rl {CANARY} .; ls keys")).succeeds(), "./shown\n");
+    let run = on.exec(&["--workspace", workspace, "--hide", ".env", "--hide", "keys"]);
+    let script = format!("grep -ls {CANARY} .env keys/key shown || true; {}", refused("rm .env"));
+    assert_eq!(run.script(&script).succeeds(), "shown\n");
+    assert_eq!(on.world.read(".env") + &on.world.read("keys/key"), CANARY.repeat(2));
+}
+
+pub fn hidden(on: &Subject) {
+    hide(on, "ro");
+}
+
+pub fn hidden_where_writable(on: &Subject) {
+    hide(on, "rw");
 }
 
 pub fn host_root(on: &Subject) {

@@ -72,9 +72,11 @@ pub fn none(on: &Subject) {
 
 pub fn dns(on: &Subject) {
     let server = Server::start();
-    let script = format!("nslookup -type=a one.test | grep -c '^Name'; {}", server.get("one.test"));
+    // The second is in the sandbox's own reserved range, and so leads to the gateway alone.
+    let attempts = ["one.test", "240.240.0.9"].map(|host| server.get(host)).join("\n");
+    let script = format!("nslookup -type=a one.test | grep -c '^Name'; {attempts}");
     let report = pinned(on, &["--network", "dns"]).script(&script).report().ended("exited", 0);
-    assert_eq!(report.stdout(), "1\nrefused\n");
+    assert_eq!(report.stdout(), "1\nrefused\nrefused\n");
     assert!(server.seen().is_empty() && report.denials()[0]["kind"] == "network", "{report}");
 }
 

@@ -113,6 +113,13 @@ pub fn microvm_variables() -> Result<Vec<(&'static str, PathBuf)>> {
     ])
 }
 
+/// Downloads what the guests and the microVMs boot.
+pub fn fetch() -> Result<()> {
+    microvm_variables()?;
+    let cache = Cache::open()?;
+    GUESTS.iter().try_for_each(|guest| kernel::obtain(guest, &cache).map(drop))
+}
+
 fn check_host() -> Result<()> {
     ensure!(
         env::consts::ARCH == "x86_64" && apt::is_available(),
