@@ -102,13 +102,10 @@ impl Set {
         // What has been applied is no longer a change, whatever the user does to it next.
         let after = self.scan()?;
         for entry in after.entries.iter().filter(|entry| entry.now == entry.new) {
-            let base = Base { state: Some(entry.now.clone()), stamp: None };
-            baseline.paths.insert(entry.path.clone(), base);
+            baseline.paths.insert(entry.path.clone(), Base::of(entry.now.clone()));
         }
         for entry in taken.iter().filter(|entry| entry.new.is_absent()) {
-            baseline
-                .paths
-                .insert(entry.path.clone(), Base { state: Some(State::Absent), stamp: None });
+            baseline.paths.insert(entry.path.clone(), Base::of(State::Absent));
         }
         self.save(&baseline, &lock).map(|()| outcome)
     }

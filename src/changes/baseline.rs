@@ -9,7 +9,10 @@ use std::{
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
-use super::tree::{MODE_BITS, Node, Stamp};
+use super::{
+    digests::STAGED,
+    tree::{MODE_BITS, Node, Stamp},
+};
 use crate::{host::files, text};
 
 pub(super) const FILE: &str = "baseline.json";
@@ -39,6 +42,8 @@ pub(super) enum State {
 impl State {
     pub(super) fn of(node: Option<&Node>, digest: Option<String>) -> Self {
         let Some(&Node { kind, mode, size, .. }) = node else { return Self::Absent };
+        // The caches in a git index grow and shrink while it stages the same.
+        let size = if digest.as_ref().is_some_and(|it| it.starts_with(STAGED)) { 0 } else { size };
         match kind {
             FileType::Directory => Self::Directory { mode: mode & MODE_BITS },
             FileType::RegularFile => Self::File { mode: mode & MODE_BITS, size, digest },
@@ -71,12 +76,24 @@ impl State {
     }
 }
 
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Base {
     /// `None` if the user had changed it before it could be noted.
     pub state: Option<State>,
     /// Of a file that had this state, which so need not be read again.
     pub stamp: Option<Stamp>,
+    /// Of a directory that has been at this path since the run began.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inode: Option<u64>,
+    /// Whether all that the host had in this directory has been noted, as for one that is deleted.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_listed: bool,
+}
+
+impl Base {
+    pub(super) fn of(state: State) -> Self {
+        Self { state: Some(state), ..Self::default() }
+    }
 }
 
 #[derive(Default, PartialEq, Serialize, Deserialize)]

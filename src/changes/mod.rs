@@ -5,9 +5,11 @@
 
 mod apply;
 mod baseline;
+mod digests;
 mod fitness;
 mod layer;
 mod obeyed;
+mod outset;
 mod patch;
 mod recorder;
 mod scan;

@@ -21,6 +21,7 @@ use super::{
 };
 use crate::{
     error::{Result, Step},
+    host::git,
     text::{byte_count, hexadecimal},
 };
 
@@ -77,8 +78,14 @@ impl Set {
     fn reason_to_omit(&self, entry: &Entry, owner: u32) -> Option<String> {
         let sizes = [entry.now.size(), entry.new.size()];
         let is_unreadable = |node: Node| node.uid != owner && node.mode & 0o004 == 0;
+        let is_link = [entry.on_host, entry.in_layer]
+            .iter()
+            .flatten()
+            .any(|node| node.kind == FileType::Symlink);
         if self.hides(&entry.path) {
             Some("which is hidden".into())
+        } else if git::names::is_refused(&entry.path, is_link) && !is_in_dot_git(&entry.path) {
+            Some("whose name git refuses".into())
         } else if sizes == [None, None] {
             Some("which is neither a file nor a link".into())
         } else if entry.on_host.is_some_and(is_unreadable) {

@@ -12,8 +12,10 @@ use rustix::{process::geteuid, time::ClockId};
 
 use super::{
     baseline::{AnyPath, Baseline},
+    digests::Digests,
     fitness, layer,
-    scan::{Digests, Scan},
+    outset::{self, Index},
+    scan::Scan,
     store::{self, FORMAT_VERSION, Lock, Record, Set, Store},
     tree::{Dir, MODE_BITS, Time},
 };
@@ -30,6 +32,8 @@ pub(crate) struct Recorder {
     lock: Lock,
     baseline: Baseline,
     digests: Digests,
+    /// Until the command has changed it.
+    index: Option<Index>,
     has_sought_foreign: bool,
     is_removed: bool,
 }
@@ -52,6 +56,7 @@ impl Recorder {
                     began: now(path),
                     hidden: Vec::new(),
                     guarded: Vec::new(),
+                    directories: outset::directories(workspace),
                 };
                 (Set { name: name.clone(), path: path.clone(), record }, lock)
             }
@@ -63,6 +68,7 @@ impl Recorder {
         };
         let mut recorder = Self {
             baseline: set.baseline()?,
+            index: Index::hold(workspace, set.record.began),
             set,
             lock,
             digests: Digests::default(),
@@ -142,6 +148,7 @@ impl Recorder {
 
     /// Says in `report` what has changed so far. The sandbox may be running.
     pub(crate) fn survey(&mut self, report: &mut Report) {
+        self.digests.hurry();
         let changes = self.take_stock(false);
         self.tell(changes, report);
     }
@@ -162,6 +169,7 @@ impl Recorder {
     }
 
     fn take_stock(&mut self, is_complete: bool) -> Result<Option<Changes>> {
+        self.note_index();
         let scan = Scan::of(&self.set, &self.baseline, &mut self.digests)?;
         let changes = Some(scan.summary(&self.set.name)).filter(|changes| changes.count > 0);
         let baseline =
@@ -171,6 +179,17 @@ impl Recorder {
             self.baseline = baseline;
         }
         Ok(changes)
+    }
+
+    /// The user's `git status` may have rewritten the index by the time that the command does.
+    fn note_index(&mut self) {
+        let is_in_layer = |_: &mut Index| {
+            let layer = Dir::at(&self.set.path.join(Recording::UPPER));
+            layer.and_then(|layer| layer.file(Index::PATH.as_ref())).is_ok()
+        };
+        if let Some(base) = self.index.take_if(is_in_layer).and_then(Index::into_base) {
+            self.baseline.paths.entry(Index::PATH.into()).or_insert(base);
+        }
     }
 
     fn tell(&mut self, changes: Result<Option<Changes>>, report: &mut Report) {

@@ -14,9 +14,10 @@ use rustix::{fs::FileType, time::ClockId};
 
 use super::{
     baseline::{Base, Baseline, State},
+    digests::{Digests, Place},
     layer,
     store::Set,
-    tree::{Dir, Node, Stamp, Time, unless_gone},
+    tree::{Dir, Node, Time, unless_gone},
 };
 use crate::{
     error::{Error, Result, Step},
@@ -65,10 +66,6 @@ impl Entry {
     }
 }
 
-/// The digests of files in the layer, kept from one scan to the next.
-#[derive(Default)]
-pub(super) struct Digests(HashMap<PathBuf, (Stamp, String)>);
-
 pub(super) struct Scan {
     pub workspace: Dir,
     pub layer: Dir,
@@ -93,6 +90,12 @@ impl Scan {
             baseline,
             digests,
             began: set.record.began,
+            directories: set
+                .record
+                .directories
+                .iter()
+                .map(|(path, inode)| (&*path.0, *inode))
+                .collect(),
             now: Time::of(ClockId::RealtimeCoarse),
             draft: set.draft_name(),
             path: PathBuf::new(),
@@ -100,7 +103,13 @@ impl Scan {
             skipped: Vec::new(),
             orphans: Vec::new(),
         };
-        let top = Sides { layer: Some(&layer), host: Some(&workspace), replaces: false };
+        let changed = workspace.node().step("inspect the workspace")?.changed;
+        let top = Sides {
+            layer: Some(&layer),
+            host: Some(&workspace),
+            has_changed: changed.is_since(walk.began),
+            ..Sides::default()
+        };
         walk.directory(top, 0).map_err(|cause| {
             let place: String = walk.path.to_string_lossy().chars().take(200).collect();
             Error::runtime(format!("cannot read `{place}` in the change set {}", set.name))
@@ -166,18 +175,25 @@ pub(super) fn worth_listing<'a>(
 }
 
 /// One directory, as far as it is one in the layer and on the host.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Sides<'a> {
     layer: Option<&'a Dir>,
     host: Option<&'a Dir>,
     /// Whether what only the host has is deleted.
     replaces: bool,
+    /// Whether the host's has changed since the run began.
+    has_changed: bool,
+    /// Whether the host's may have been elsewhere then, so that the times in it tell nothing.
+    is_moved: bool,
+    /// Whether an earlier scan has noted all that the host's held.
+    was_listed: bool,
 }
 
 struct Walk<'a> {
     baseline: &'a Baseline,
     digests: &'a mut Digests,
     began: Time,
+    directories: HashMap<&'a Path, u64>,
     /// By the clock that stamps files.
     now: Time,
     draft: String,
@@ -227,8 +243,7 @@ impl Walk<'_> {
             }
             self.skipped.push(self.path.clone());
         }
-        let entry = self.compare(sides, name, in_layer, on_host)?;
-        self.entries.push(entry);
+        let mut entry = self.compare(sides, name, in_layer, on_host)?;
 
         let enter = |dir: Option<&Dir>, node: Option<Node>| match dir.zip(node) {
             Some((dir, node)) if node.is_dir() => unless_gone(dir.dir(name)),
@@ -236,11 +251,31 @@ impl Walk<'_> {
         };
         let (layer, host) = (enter(sides.layer, in_layer)?, enter(sides.host, on_host)?);
         let replaces = match (&layer, &host) {
-            (None, None) => return Ok(()),
             (Some(layer), Some(_)) => sides.replaces || layer::is_opaque(layer)?,
             _ => true,
         };
-        self.directory(Sides { layer: layer.as_ref(), host: host.as_ref(), replaces }, depth + 1)
+        let mut beneath =
+            Sides { layer: layer.as_ref(), host: host.as_ref(), replaces, ..Sides::default() };
+        if let Some(node) = on_host.filter(|_| host.is_some()) {
+            beneath.has_changed = node.changed.is_since(self.began);
+            beneath.is_moved = self.may_be_moved(sides, &node);
+            beneath.was_listed = entry.base.is_listed;
+            entry.base.is_listed |= replaces;
+            entry.base.inode = entry.base.inode.or((!beneath.is_moved).then_some(node.inode));
+        }
+        self.entries.push(entry);
+        if layer.is_none() && host.is_none() { Ok(()) } else { self.directory(beneath, depth + 1) }
+    }
+
+    /// Whether the user may have put this directory here since the run began.
+    ///
+    /// A rename moves its change time and its new parent's, and no time of anything in it. Saving a
+    /// file in each of the two does the same, so only a noted inode tells that apart.
+    fn may_be_moved(&self, parent: Sides, dir: &Node) -> bool {
+        let surveyed = self.baseline.paths.get(&self.path).and_then(|known| known.inode);
+        let noted = surveyed.or_else(|| self.directories.get(&*self.path).copied());
+        noted != Some(dir.inode)
+            && (parent.is_moved || parent.has_changed && dir.changed.is_since(self.began))
     }
 
     fn compare(
@@ -250,18 +285,22 @@ impl Walk<'_> {
         in_layer: Option<Node>,
         on_host: Option<Node>,
     ) -> io::Result<Entry> {
-        let known = self.baseline.paths.get(&self.path);
-        let digest = match sides.host.zip(on_host.as_ref()) {
-            Some((dir, node)) => host_digest(dir, name, node, known)?,
+        let path = self.path.clone();
+        let place = |(dir, node)| Place { dir, name, path: &path, node };
+        let known = self.baseline.paths.get(&path);
+        let digest = match sides.host.zip(on_host).map(place) {
+            Some(file) => self.digests.on_host(file, known, in_layer)?,
             None => None,
         };
         let now = State::of(on_host.as_ref(), digest);
         let mut base = match known {
-            Some(known) => known.clone(),
-            None => {
-                let is_untouched = self.is_untouched(sides, name, in_layer, on_host)?;
-                Base { state: is_untouched.then(|| now.clone()), stamp: None }
+            // It is the same file, though it may have been read only now.
+            Some(known) if on_host.is_some_and(|node| known.stamp == Some(node.stamp())) => {
+                Base::of(now.clone())
             }
+            Some(known) => known.clone(),
+            None if self.is_untouched(sides, name, in_layer, on_host)? => Base::of(now.clone()),
+            None => Base::default(),
         };
         if base.state.as_ref() == Some(&now) {
             // Within the clock's current tick, it could change again and keep its stamp.
@@ -269,12 +308,8 @@ impl Walk<'_> {
             base.stamp = settled.map(|node| node.stamp());
         }
         let rivals = [Some(&now), base.state.as_ref()];
-        let may_be_same = |node: &Node| {
-            State::of(Some(node), None).size().is_some()
-                && rivals.iter().flatten().any(|rival| rival.size() == Some(node.size))
-        };
-        let digest = match sides.layer.zip(in_layer.filter(may_be_same)) {
-            Some((dir, node)) => self.layer_digest(dir, name, &node)?,
+        let digest = match sides.layer.zip(in_layer).map(place) {
+            Some(file) => self.digests.in_layer(file, rivals, self.now)?,
             None => None,
         };
         let new = State::of(in_layer.as_ref(), digest);
@@ -282,19 +317,7 @@ impl Walk<'_> {
             // Whatever the user did before, both sides go on from here.
             base.state.get_or_insert_with(|| now.clone());
         }
-        Ok(Entry { path: self.path.clone(), base, now, new, on_host, in_layer })
-    }
-
-    fn layer_digest(&mut self, dir: &Dir, name: &Path, node: &Node) -> io::Result<Option<String>> {
-        match self.digests.0.get(&self.path) {
-            Some((stamp, digest)) if *stamp == node.stamp() => return Ok(Some(digest.clone())),
-            _ => {}
-        }
-        let digest = unless_gone(dir.digest(name, node))?;
-        if let Some(digest) = digest.as_ref().filter(|_| !node.changed.is_since(self.now)) {
-            self.digests.0.insert(self.path.clone(), (node.stamp(), digest.clone()));
-        }
-        Ok(digest)
+        Ok(Entry { path, base, now, new, on_host, in_layer })
     }
 
     /// Whether a path that is seen for the first time is on the host as it was when the run began.
@@ -313,17 +336,20 @@ impl Walk<'_> {
             // A directory's time moves with its entries, and those are judged one by one.
             (Some(host), Some(new)) if host.is_dir() && new.is_dir() => {
                 State::of(Some(&host), None) == State::of(Some(&new), None)
-                    || !is_late(host.changed)
+                    || !is_late(host.changed) && !sides.is_moved
             }
-            (Some(host), _) if host.is_dir() => !host.born.is_some_and(is_late),
-            (Some(host), _) => !is_late(host.changed),
+            (Some(_), _) if sides.was_listed => false,
+            (Some(host), _) if host.is_dir() => {
+                !host.born.is_some_and(is_late) && !self.may_be_moved(sides, &host)
+            }
+            (Some(host), _) => !is_late(host.changed) && !sides.is_moved,
             (None, None) => true,
             (None, Some(new)) => {
-                // A copy has lost its original only if the host's directory has changed since.
-                let Some((layer, host)) = sides.layer.zip(sides.host) else { return Ok(true) };
-                let copied = new.born.unwrap_or(self.began).max(self.began);
+                // A copy has lost its original only if the host's directory has changed. That can be
+                // before the copy was made, since overlayfs holds on to a file that it has seen.
+                let Some((layer, _)) = sides.layer.zip(sides.host) else { return Ok(true) };
                 let is_orphan = !sides.replaces
-                    && host.node()?.changed.is_since(copied)
+                    && (sides.has_changed || sides.is_moved)
                     && layer::is_copy(layer, name, &new)?;
                 if is_orphan && new.kind == FileType::RegularFile {
                     self.orphans.push(self.entries.len());
@@ -347,26 +373,5 @@ impl Walk<'_> {
                 entry.base.state = Some(State::Absent);
             }
         }
-    }
-}
-
-fn host_digest(
-    dir: &Dir,
-    name: &Path,
-    node: &Node,
-    known: Option<&Base>,
-) -> io::Result<Option<String>> {
-    if State::of(Some(node), None).size().is_none() {
-        return Ok(None);
-    }
-    if let Some(Base { state: Some(state), stamp: Some(stamp) }) = known
-        && *stamp == node.stamp()
-    {
-        return Ok(state.digest().cloned());
-    }
-    match unless_gone(dir.digest(name, node)) {
-        // Another user's file can be deleted without being read.
-        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(None),
-        other => other,
     }
 }

@@ -15,7 +15,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     baseline::{self, AnyPath, Baseline},
-    scan::{Digests, Scan},
+    digests::Digests,
+    scan::Scan,
     tree::{Time, unless_gone},
 };
 use crate::{
@@ -44,6 +45,9 @@ pub(super) struct Record {
     pub hidden: Vec<AnyPath>,
     /// Paths in the workspace that shaped the run.
     pub guarded: Vec<AnyPath>,
+    /// The inodes that some of the workspace's directories had when it began.
+    #[serde(default)]
+    pub directories: Vec<(AnyPath, u64)>,
 }
 
 pub(crate) struct Store(pub(super) PathBuf);

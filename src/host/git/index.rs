@@ -12,6 +12,11 @@ use crate::host::read_untrusted;
 
 const MAX_BYTES: u64 = 256 << 20;
 
+const HEADER_BYTES: usize = 12;
+
+/// The extensions that git can work out again.
+const CACHES: [&str; 5] = ["TREE", "UNTR", "FSMN", "EOIE", "IEOT"];
+
 /// Two times, device, inode, mode, owner, group and size.
 const STAT_BYTES: usize = 40;
 const INODE_OFFSET: usize = 20;
@@ -57,11 +62,57 @@ pub(crate) fn for_each(git_dir: &Path, common_dir: &Path, visit: impl FnMut(Entr
     )
 }
 
+fn word(bytes: &[u8], at: usize) -> Option<u32> {
+    Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
+}
+
 fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry)) -> Option<()> {
-    let word = |bytes: &[u8], at: usize| Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?));
+    let each = |entry: &[u8], flags: u16, path: &Path| {
+        let stamp = [word(entry, 0)?, word(entry, 4)?, word(entry, INODE_OFFSET)?];
+        if path.components().all(|part| matches!(part, Component::Normal(_))) {
+            visit(Entry {
+                path,
+                is_submodule: word(entry, MODE_OFFSET)? == GITLINK,
+                is_deferred: flags & HAS_EXTENDED_FLAGS != 0,
+                stamp: (stamp != [0; 3]).then_some(Stamp(stamp.map(u64::from))),
+            });
+        }
+        Some(())
+    };
+    split(index, hash_bytes, each).map(drop)
+}
+
+/// An index less all that git only caches there, and refreshes whenever it looks at the checkout.
+pub(crate) fn staged(index: &[u8]) -> Option<Vec<u8>> {
+    // With the wrong length of hash, the parts do not add up.
+    [20, 32].into_iter().find_map(|hash_bytes| {
+        let mut kept = index.get(..HEADER_BYTES)?.to_vec();
+        let mut rest = split(index, hash_bytes, |entry, _, _| {
+            kept.extend(word(entry, MODE_OFFSET)?.to_be_bytes());
+            kept.extend(entry.get(STAT_BYTES..)?);
+            Some(())
+        })?;
+        while rest.len() != hash_bytes {
+            let length = usize::try_from(word(rest, 4)?).ok()?.checked_add(8)?;
+            let extension;
+            (extension, rest) = rest.split_at_checked(length)?;
+            if !CACHES.iter().any(|name| extension.starts_with(name.as_bytes())) {
+                kept.extend(extension);
+            }
+        }
+        Some(kept)
+    })
+}
+
+/// Calls `visit` with the bytes, flags and path of each entry, and returns what follows the last.
+fn split(
+    index: &[u8],
+    hash_bytes: usize,
+    mut visit: impl FnMut(&[u8], u16, &Path) -> Option<()>,
+) -> Option<&[u8]> {
     let version =
         word(index, 4).filter(|version| index.starts_with(b"DIRC") && (2..=4).contains(version))?;
-    let mut entry = index.get(12..)?;
+    let mut entry = index.get(HEADER_BYTES..)?;
     let mut path = Vec::new();
     for _ in 0..word(index, 8)? {
         let flags = u16::from_be_bytes(*entry.get(STAT_BYTES + hash_bytes..)?.first_chunk()?);
@@ -76,20 +127,11 @@ fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry)) -> Optio
         if path.is_empty() {
             return None;
         }
-        let stamp = [word(entry, 0)?, word(entry, 4)?, word(entry, INODE_OFFSET)?];
-        let path = Path::new(OsStr::from_bytes(&path));
-        if path.components().all(|part| matches!(part, Component::Normal(_))) {
-            visit(Entry {
-                path,
-                is_submodule: word(entry, MODE_OFFSET)? == GITLINK,
-                is_deferred: flags & HAS_EXTENDED_FLAGS != 0,
-                stamp: (stamp != [0; 3]).then_some(Stamp(stamp.map(u64::from))),
-            });
-        }
         let end = at + length + 1;
+        visit(&entry[..end], flags, Path::new(OsStr::from_bytes(&path)))?;
         entry = entry.get(if version == 4 { end } else { end.next_multiple_of(8) }..)?;
     }
-    Some(())
+    Some(entry)
 }
 
 fn varint(bytes: &[u8], at: &mut usize) -> Option<usize> {

@@ -4,6 +4,7 @@ pub(crate) mod config;
 pub(crate) mod identity;
 pub(crate) mod index;
 pub(crate) mod inert;
+pub(crate) mod names;
 
 use std::{
     ffi::OsStr,

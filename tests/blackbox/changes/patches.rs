@@ -7,6 +7,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(git_apply_gives_what_apply_gives).needs(&["git"]),
         test!(metadata_of_git_is_shown_only_by_name).needs(&["git"]),
+        test!(names_that_git_refuses_are_left_out).needs(&["git"]),
         test!(control_characters_are_inert_at_a_terminal),
     ]
 }
@@ -63,4 +64,17 @@ fn control_characters_are_inert_at_a_terminal(world: &World) {
     let shown = terminal.expect("+end");
     assert!(!shown.contains('\x1b') && shown.contains("+\tred\\u{1b}[31m\n"), "{shown}");
     assert_eq!(changes(world, &["apply", SET]).succeeds(), "applied name\\u{1b}[2J\n");
+}
+
+fn names_that_git_refuses_are_left_out(world: &World) {
+    record(
+        world,
+        r"mkdir GIT~1 links; echo x | tee git~1 GIT~1/a '.git. ' .git:x 'a\.git' git~2 .gitmodules
+        for name in .gitmodules gitmod~1 gi7eb~12 gitmod~5; do ln -s a links/$name; done",
+    );
+    let patch = changes(world, &["diff", SET]).succeeds();
+    assert_eq!(patch.matches("whose name git refuses").count(), 8, "{patch}");
+    world.on_host(&format!("git apply {}", world.write(&world.outside("patch"), patch)));
+    assert_eq!(world.list("."), [".gitmodules", "git~2", "links"]);
+    assert_eq!(world.list("links"), ["gitmod~5"]);
 }
