@@ -113,6 +113,16 @@ class Named(World):
             self.await_no_sleep()
             await box.run_async(["test", "-e", "/tmp/meanwhile"], check=True)
 
+    async def test_cancelling_ends_what_has_left_the_commands_group(self) -> None:
+        async with agentbox.Sandbox() as box:
+            script = f"timeout 60 sleep {self.marker}; true"
+            task = asyncio.ensure_future(box.run_async(script, shell=True))
+            await asyncio.to_thread(self.await_sleep)
+            task.cancel()
+            with self.assertRaises(asyncio.CancelledError):
+                await task
+            self.await_no_sleep()
+
     async def test_cancelling_the_block_ends_it(self) -> None:
         async def work(box: agentbox.Sandbox) -> None:
             async with box:

@@ -194,7 +194,11 @@ impl Output {
         args: Vec<OsString>,
         host: &Host,
     ) -> Result<Option<Report>> {
-        let options = options.into_call(args, host)?.ok_or_else(|| super::named::widening(name))?;
+        let mut options =
+            options.into_call(args, host)?.ok_or_else(|| super::named::widening(name))?;
+        if let Some(file) = self.report_path() {
+            options.rely_on("--report", file, host);
+        }
         let report = named::call(name, options, self.io(), None)?;
         if !self.is_silent() {
             // The changes are the sandbox's, and `stop` tells of them.

@@ -8,7 +8,7 @@ mod v2;
 
 use std::{
     io,
-    os::fd::BorrowedFd,
+    os::fd::{BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -21,6 +21,7 @@ use super::procfs::Procfs;
 use crate::{
     error::{Result, Step},
     plan::Limits,
+    sys::fs::{open_exact, read_beneath, write_beneath},
 };
 
 const MOUNT_POINT: &str = "/sys/fs/cgroup";
@@ -170,6 +171,26 @@ impl Cgroups {
         self.v1.count(&mut counters)?;
         self.v2.iter().try_for_each(|group| group.count(&mut counters))?;
         Ok(counters)
+    }
+
+    /// How many processes and threads there are, with the reaper. `None` if no cgroup counts them.
+    pub(crate) fn tasks(&self) -> io::Result<Option<u32>> {
+        let count =
+            |dir| read_beneath(dir, "pids.current")?.trim().parse().map_err(io::Error::other);
+        self.pids_dir()?.map(count).transpose()
+    }
+
+    /// Changes the limit on them, which does not count the reaper.
+    pub(crate) fn limit_pids(&self, pids: u32) -> io::Result<()> {
+        self.pids_dir()?
+            .map_or(Ok(()), |dir| write_beneath(dir, "pids.max", &(pids + 1).to_string()))
+    }
+
+    fn pids_dir(&self) -> io::Result<Option<OwnedFd>> {
+        match self.v2.as_ref().filter(|group| group.has(Controller::Pids)) {
+            Some(group) => group.dir().try_clone_to_owned().map(Some),
+            None => Ok(self.v1.dir(Controller::Pids).map(open_exact).transpose()?),
+        }
     }
 
     /// Removes the cgroups, which must be empty by now.

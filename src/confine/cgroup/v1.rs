@@ -94,7 +94,7 @@ impl Groups {
         }
     }
 
-    fn dir(&self, wanted: Controller) -> Option<&Path> {
+    pub(super) fn dir(&self, wanted: Controller) -> Option<&Path> {
         self.dirs.iter().find(|(controller, _)| *controller == wanted).map(|(_, dir)| dir.as_path())
     }
 

@@ -1,13 +1,13 @@
 //! What a call into a named sandbox may choose, none of which widens the sandbox's policy.
 
-use std::{ffi::OsString, mem::take};
+use std::{ffi::OsString, mem::take, path::Path};
 
 use serde::{Deserialize, Serialize};
 
-use super::env;
+use super::{env, own_files};
 use crate::{
     error::{Error, Result},
-    host::Host,
+    host::{Host, paths},
     plan::{Invocation, Period, Plan, Size, variable_name},
     policy::{
         Settings,
@@ -27,6 +27,9 @@ pub(crate) struct CallOptions {
     pub timeout: Option<Period>,
     pub stop_timeout: Option<Period>,
     pub max_output: Option<Size>,
+    /// The host's files that the call reads or writes, and the links to them, each with its option.
+    #[serde(default)]
+    files: Vec<(String, UserPath)>,
 }
 
 impl CallOptions {
@@ -42,17 +45,48 @@ impl CallOptions {
         args.iter().try_for_each(|arg| values::refuse_nul(arg))?;
         let env = env::assignments(env::chosen(&settings, host)?);
         let Settings { process, limits, .. } = &mut settings;
-        (process.env, process.env_files) = Default::default();
+        process.env.clear();
+        let env_files = take(&mut process.env_files);
         let workdir = take(&mut process.workdir);
-        let options = Self {
+        let mut options = Self {
             args,
             env,
             workdir: workdir.map(|dir| UserPath(dir.expand(&host.home, "".as_ref()))),
             timeout: limits.timeout.take(),
             stop_timeout: limits.stop_timeout.take(),
             max_output: limits.max_output.take(),
+            files: Vec::new(),
         };
+        for file in env_files {
+            options.rely_on("--env-file", &file.expand(&host.home, "".as_ref()), host);
+        }
         Ok(settings.is_unset().then_some(options))
+    }
+
+    /// Notes a file that the sandbox must not be able to change.
+    pub(crate) fn rely_on(&mut self, option: &str, file: &Path, host: &Host) {
+        let file = host.cwd.as_deref().unwrap_or(Path::new("")).join(file);
+        if !own_files::is_callers_descriptor(&file) {
+            let (real, links) = paths::destination(&file);
+            let all = links.into_iter().chain([real]);
+            self.files.extend(all.map(|path| (option.to_owned(), UserPath(path))));
+        }
+    }
+
+    /// A guard would come too late for these files, since an earlier call may have changed them.
+    pub(crate) fn check_files(&self, plan: &Plan) -> Result<()> {
+        let is_writable = |path: &Path| {
+            let mut binds = plan.mounts.iter().filter_map(|mount| mount.as_bind());
+            plan.audit.is_writable(path) || binds.any(|it| it.is_writable() && it.source == path)
+        };
+        match self.files.iter().find(|(_, path)| is_writable(&path.0)) {
+            Some((option, path)) => Err(Error::input(format!(
+                "{option}: the sandbox's commands can change {}",
+                path.0.display()
+            ))
+            .with_remedy("name a file outside what the sandbox can write")),
+            None => Ok(()),
+        }
     }
 
     /// The call's time limit and grace period in a sandbox of that plan.

@@ -21,7 +21,7 @@ use crate::{
 };
 
 /// A shell's `<(…)` and `>(…)`, and the caller's own streams.
-fn is_callers_descriptor(path: &Path) -> bool {
+pub(super) fn is_callers_descriptor(path: &Path) -> bool {
     is_under_any(
         &paths::normalise(path),
         &["/dev/fd", "/proc/self/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"],

@@ -16,9 +16,10 @@ use serde::{Deserialize, Serialize};
 
 use super::PROTOCOL;
 use crate::{
+    changes::Store,
     confine::cgroup,
     error::{Error, Result, Step},
-    host::{dirs, files, processes::Identity},
+    host::{Host, dirs, files, processes::Identity},
     plan::{Label, Period, Plan, Size},
     report::{Outcome, Report},
     sys::{self, channel::Channel, process::exits_within},
@@ -152,7 +153,13 @@ impl Registry {
             match name.parse().map(|name| (self.read(&name), name)) {
                 Err(_) if files::is_draft(&entry.path()) => remove_file(&entry.path())?,
                 Ok((Some(record), _)) if record.hold().is_some() => running.extend(record.listed),
-                Ok((Some(Record { report: Some(_), .. }), _)) if !is_old() => {}
+                // It was killed. Writing its record again starts the time for which that is kept.
+                Ok((Some(record), name)) if self.socket_path(&name).exists() => {
+                    cgroup::sweep();
+                    self.write(&name, &record)?;
+                    remove_file(&self.socket_path(&name))?;
+                }
+                Ok((Some(Record { listed: Some(_), .. }), _)) if !is_old() => {}
                 Ok((_, name)) => self.remove(&name)?,
                 Err(_) => {}
             }
@@ -177,7 +184,17 @@ fn unusable(cause: io::Error) -> Error {
 
 fn unknown(name: &Label) -> Error {
     Error::input(format!("there is no sandbox named `{name}`"))
-        .with_remedy(format!("see `agentbox ps`, or make it with `agentbox start {name}`"))
+        .with_remedy(format!("see `agentbox ps`, or make it with {}", how_to_start(name, name)))
+}
+
+/// Under `cow`, the change set that an earlier sandbox has left is in the way of the next.
+fn how_to_start(name: &Label, set: &Label) -> String {
+    match Store::of(&Host::observe()).find(set) {
+        Ok(None) => format!("`agentbox start {name}`"),
+        _ => format!(
+            "`agentbox start {name}`, after `agentbox changes apply {set}` or `agentbox changes discard {set}`, or with another --name"
+        ),
+    }
 }
 
 impl Record {
@@ -194,8 +211,9 @@ impl Record {
             Some((_, Some(error))) => error,
             Some(_) => "it was stopped",
         };
+        let set = self.listed.as_ref().and_then(|listed| listed.changes.as_ref()).unwrap_or(name);
         Error::input(format!("the sandbox `{name}` has ended: {why}"))
-            .with_remedy(format!("make it again with `agentbox start {name}`"))
+            .with_remedy(format!("make it again with {}", how_to_start(name, set)))
     }
 }
 

@@ -10,6 +10,7 @@ use std::{
     time::Instant,
 };
 
+use libc::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use rustix::{event::PollFlags, process::Resource};
 
 use super::{FromResident, Listed, PATIENCE, ToResident, registry::Claim};
@@ -61,6 +62,8 @@ struct Client {
     call: Option<CallId>,
     /// While its call has no result.
     course: Option<Course>,
+    /// Whether a signal has asked its call to end, which then leaves nothing in the background.
+    is_interrupted: bool,
 }
 
 impl Client {
@@ -229,7 +232,8 @@ impl Resident<'_> {
     fn admit(&mut self) {
         let Some(Ok((stream, _))) = self.door.as_ref().map(UnixListener::accept) else { return };
         let channel = Channel::from(OwnedFd::from(stream));
-        let client = Client { channel, is_heard: true, call: None, course: None };
+        let client =
+            Client { channel, is_heard: true, call: None, course: None, is_interrupted: false };
         let is_ours =
             client.channel.bound_waits(PATIENCE).and_then(|()| is_our_caller(&client.channel));
         let refusal = if !is_ours.unwrap_or(false) {
@@ -260,6 +264,10 @@ impl Resident<'_> {
                 Ok(())
             }
             (Some((ToResident::Order(order), _)), Some(call)) => {
+                client.is_interrupted |= matches!(
+                    order,
+                    Order::Signal(SIGHUP | SIGINT | SIGQUIT | SIGTERM, Recipient::CommandGroup)
+                );
                 self.site.running.order(Some(call), order)
             }
             (Some((ToResident::Cancel, _)), _) => {
@@ -320,25 +328,35 @@ impl Resident<'_> {
             return Ok(());
         }
         // The command may have ended by itself just as its time ran out.
-        if course.ending.cause.is_some() || failure.is_some() {
+        if course.ending.cause.is_some() || failure.is_some() || client.is_interrupted {
             self.site.running.order(Some(call), Order::Kill)?;
         }
         // The command is killed with its keeper, which `kill -9 -1` from inside is enough for.
         course.ending.end.get_or_insert(End::Signaled(libc::SIGKILL));
         let Some(report) = self.site.conclude_call(call, course)? else { return Ok(()) };
         client.course = None;
-        client.tell(
-            &failure.map_or(FromResident::Finished(Box::new(report)), FromResident::Failed),
-            None,
-        );
+        client.tell(&answer(report, failure), None);
         Ok(())
     }
+}
+
+fn answer(report: Report, failure: Option<Error>) -> FromResident {
+    FromResident::Finished(Box::new(match failure {
+        None => report,
+        // The limit on processes has refused the call itself, and only a result has denials.
+        Some(error) if error.raw_os_error() == Some(libc::EAGAIN) => {
+            let Report { denials, warnings, changes, tier, enforced, .. } = report;
+            Report { denials, warnings, changes, tier, enforced, ..error.into() }
+        }
+        Some(error) => return FromResident::Failed(error),
+    }))
 }
 
 fn start(site: &mut Site, options: CallOptions, stdio: Stdio) -> Result<(CallId, Course)> {
     if site.course.ending.cause.is_some() {
         return Err(ending());
     }
+    options.check_files(site.plan)?;
     let (timeout, grace) = options.periods(site.plan)?;
     let mut course = Course::begin(site.plan.tier, timeout, grace, Cause::TimedOut);
     let invocation = options.into_invocation(site.plan);

@@ -148,7 +148,7 @@ impl Launcher for Steps<'_> {
 
 /// The descriptors through which the supervisor will watch the root.
 fn open_windows(plan: &Plan, root: Rootfs, channel: &Channel) -> Result<Vec<(Handle, OwnedFd)>> {
-    if sentry::posts(plan).next().is_some() {
+    if sentry::is_needed(plan) {
         let fds =
             Sentry::open_handles(&root.proc, root.empty).step("open the sandbox's namespaces")?;
         channel

@@ -88,10 +88,12 @@ impl Limiter {
     /// The plan's resource limits, and `RLIMIT_NPROC` if that is the limit on processes.
     pub(crate) fn rlimits(&self, plan: &Plan) -> Vec<Rlimit> {
         let mut rlimits = plan.process.rlimits.clone();
-        if self.is_weak(Controller::Pids) {
+        // Beside a cgroup it only guards the reserve for calls, and must not be reached first.
+        let margin = u64::from(!self.is_weak(Controller::Pids));
+        if self.is_weak(Controller::Pids) || plan.lifetime.is_some() {
             // The kernel counts for each user namespace, in which the reaper is one more.
             let callers = getrlimit(Resource::Processes.kernel_name()).maximum.unwrap_or(u64::MAX);
-            let cap = callers.min(u64::from(self.limits.pids) + 1);
+            let cap = callers.min(u64::from(self.limits.pids) + 1 + margin);
             match rlimits.iter_mut().find(|rlimit| rlimit.resource == Resource::Processes) {
                 Some(rlimit) => {
                     (rlimit.soft, rlimit.hard) = (rlimit.soft.min(cap), rlimit.hard.min(cap))

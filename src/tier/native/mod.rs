@@ -18,8 +18,10 @@ pub(super) mod protocol;
 pub(super) mod reaper;
 mod refusals;
 mod renames;
+mod reserve;
 mod running;
 pub(super) mod sentry;
+mod strays;
 pub(super) mod tracer;
 mod watch;
 

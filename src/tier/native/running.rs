@@ -17,6 +17,7 @@ use super::{
     mediator::Mediator,
     protocol::{Assignment, Handle, ToInit},
     refusals::Refusals,
+    reserve::Reserve,
     sentry::{self, Sentry},
     watch::Watch,
 };
@@ -73,6 +74,7 @@ pub(crate) struct Running<'a> {
     doors: Vec<(Door, OwnedFd)>,
     mediator: Option<Rc<Mediator>>,
     reported_forks: u64,
+    reserve: Reserve,
     plan: &'a Plan,
     stranger: Option<Ids>,
     enforced: Enforced,
@@ -92,6 +94,7 @@ impl<'a> Running<'a> {
             doors: Vec::new(),
             mediator: None,
             reported_forks: 0,
+            reserve: Reserve::default(),
             plan,
             stranger,
             enforced,
@@ -137,6 +140,7 @@ impl<'a> Running<'a> {
         let Call { invocation, stdio, expiry } = call;
         super::give_pipes(&stdio, self.stranger)?;
         let (channel, keepers) = Channel::pair().step("create a socket pair")?;
+        self.reserve.open_for(CallId(self.calls + 1), &self.limiter)?;
         self.tell(None, &ToInit::Call, &[keepers.into()])?;
         self.calls += 1;
         self.watch.resume();
@@ -168,7 +172,13 @@ impl<'a> Running<'a> {
             (Source::Mounts, _) => self.check_mounts().map(|()| None),
             (Source::MemoryAlarm, _) => Ok(self.is_out_of_memory()?.then_some(Event::OutOfMemory)),
             (Source::Listener(_), Some(job)) => job.answer(ready).map(|()| None),
-            (Source::Reaper(_), Some(job)) => job.hear().and_then(|heard| self.note(heard)),
+            (Source::Reaper(call), Some(job)) => {
+                let heard = job.hear();
+                if !matches!(heard, Ok(Heard::Handles(_))) {
+                    self.reserve.close_for(call, &self.limiter)?;
+                }
+                self.note(heard?)
+            }
             (_, None) => Ok(None),
         }
     }
@@ -290,6 +300,7 @@ impl<'a> Running<'a> {
         let refused_forks =
             forks.saturating_sub(std::mem::replace(&mut self.reported_forks, forks));
         let refused_forks = refused_forks.max(self.watch.reached_process_cap(failed).into());
+        let refused_forks = refused_forks.max((self.reserve.take_was_needed() && failed).into());
         denials.extend(
             (refused_forks > 0).then(|| super::watch::process_denial(self.plan, refused_forks)),
         );

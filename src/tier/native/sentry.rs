@@ -8,7 +8,7 @@ use std::{
     fs::File,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::{
@@ -17,6 +17,7 @@ use rustix::{
     thread::move_into_link_name_space,
 };
 
+use super::strays::Strays;
 use crate::{
     confine::mount,
     error::{Error, Result, Step},
@@ -24,8 +25,12 @@ use crate::{
     sys::{self, process::Forked},
 };
 
+pub(crate) fn is_needed(plan: &Plan) -> bool {
+    !plan.hidden.is_empty() || posts(plan).next().is_some()
+}
+
 /// The mounts that take something back from a grant.
-pub(crate) fn posts(plan: &Plan) -> impl Iterator<Item = &Mount> {
+fn posts(plan: &Plan) -> impl Iterator<Item = &Mount> {
     plan.mounts.iter().filter(|mount| {
         matches!(mount.kind, MountKind::Mask) || mount.as_bind().is_some_and(|bind| bind.is_guard)
     })
@@ -40,6 +45,9 @@ pub(crate) struct Sentry<'a> {
     /// Polls as urgent whenever a mount comes or goes.
     mountinfo: File,
     restored: BTreeSet<&'a Path>,
+    strays: Strays<'a>,
+    /// The strays that have been masked since the last warnings.
+    caught: BTreeSet<PathBuf>,
 }
 
 impl<'a> Sentry<'a> {
@@ -69,6 +77,8 @@ impl<'a> Sentry<'a> {
             mount_namespace,
             mountinfo: mountinfo.into(),
             restored: BTreeSet::new(),
+            strays: Strays::new(plan),
+            caught: BTreeSet::new(),
         }
     }
 
@@ -86,6 +96,15 @@ impl<'a> Sentry<'a> {
             {
                 self.restored.insert(&post.target);
             }
+        }
+        for target in self.strays.find() {
+            let mask = Mount::new(target, MountKind::Mask);
+            let is_caught = match self.restore(&mask) {
+                // The host's path has no link in it, so the command's own link is in its place.
+                Err(error) if error.raw_os_error() == Some(libc::ELOOP) => false,
+                other => other.step(format_args!("hide {}", mask.target.display()))?,
+            };
+            self.caught.extend(is_caught.then_some(mask.target));
         }
         Ok(())
     }
@@ -139,9 +158,15 @@ impl<'a> Sentry<'a> {
     }
 
     pub(crate) fn take_warnings(&mut self) -> impl Iterator<Item = String> {
-        std::mem::take(&mut self.restored).into_iter().map(|path| {
+        let replaced = std::mem::take(&mut self.restored).into_iter().map(|path| {
             format!("{} was replaced during the run, and unprotected for a moment", path.display())
-        })
+        });
+        replaced.chain(std::mem::take(&mut self.caught).into_iter().map(|path| {
+            format!(
+                "{} appeared during the run, and was hidden only a moment later",
+                path.display()
+            )
+        }))
     }
 }
 

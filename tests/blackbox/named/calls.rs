@@ -20,9 +20,11 @@ pub fn tests() -> Vec<Test> {
         test!(streams_behave_as_in_a_single_run),
         test!(terminal_has_job_control_and_spares_the_background),
         test!(signals_to_the_caller_reach_its_call_alone),
+        test!(interrupted_call_leaves_nothing_behind),
         test!(calls_run_at_once),
         test!(sandbox_outlasts_what_a_call_does_to_its_helpers),
         test!(limits_hold_across_calls),
+        test!(full_sandbox_takes_a_call_that_empties_it),
         test!(explain_names_a_calls_refused_files),
         test!(new_hooks_are_set_aside_after_each_call).needs(&["git"]),
     ]
@@ -170,6 +172,19 @@ fn signals_to_the_caller_reach_its_call_alone(world: &World) {
     bystander.release().exited(0);
 }
 
+fn interrupted_call_leaves_nothing_behind(world: &World) {
+    let sandbox = world.start("box", &[]).started();
+    sandbox.exec(&[]).sh("sleep 601 &").works();
+    for signal in [Signal::TERM, Signal::INT] {
+        let call = sandbox.exec(&[]).spawn_until_ready("setsid sleep 602 & echo ready; read _");
+        eventually("it runs", || sandbox.runs("sleep 602"));
+        call.signal(signal);
+        call.finish().exited(128 + signal.as_raw());
+        eventually("its processes are gone", || !sandbox.runs("sleep 602"));
+    }
+    assert!(sandbox.runs("sleep 601"));
+}
+
 fn calls_run_at_once(world: &World) {
     let sandbox = world.start("box", &[]).started();
     thread::scope(|scope| {
@@ -205,6 +220,24 @@ fn limits_hold_across_calls(world: &World) {
     sandbox.exec(&[]).sh("head -c 700K /dev/zero > /tmp/b").report().denial("limit", "/tmp");
     sandbox.exec(&[]).sh("rm /tmp/b").succeeds();
     sandbox.exec(&[]).sh("true").works();
+}
+
+fn full_sandbox_takes_a_call_that_empties_it(world: &World) {
+    let sandbox = world.start("box", &["--pids-limit", "10"]).started();
+    let call = |script| sandbox.exec(&[]).sh(script).report();
+    let filled = call("for _ in 1 2 3 4 5 6 7 8 9 10 11 12; do sleep 600 & done");
+    assert!(filled["stderr"].to_string().contains("fork"), "{filled}");
+    let refused = call("/bin/true; /bin/true").ended("exited", 2);
+    if filled["enforced"]["pids"] != "rlimit" {
+        filled.hit_limit("pids", "--pids-limit");
+        refused.hit_limit("pids", "--pids-limit");
+        let waiting =
+            [(); 4].map(|()| sandbox.exec(&[]).spawn_until_ready("echo ready; read _ || :"));
+        call("true").ended("setup_failed", 125).hit_limit("pids", "--pids-limit");
+        waiting.into_iter().for_each(|call| drop(call.release().exited(0)));
+    }
+    call("kill -9 -1");
+    eventually("there is room", || call("/bin/true; /bin/true")["exit_code"] == 0);
 }
 
 fn explain_names_a_calls_refused_files(world: &World) {

@@ -71,10 +71,16 @@ fn changes_outlive_the_sandbox(world: &World) {
             kill_process(sandbox.supervisor(), Signal::KILL).unwrap();
             call.finish().exited(125);
             eventually("nothing runs", || !is_running(&world.home));
-            sandbox.exec(&[]).sh("true").run().refused(&["killed", "agentbox start"]);
-            assert_eq!(listed(world), json!([]));
+            for _ in 0..3 {
+                let advice = ["was killed", "agentbox start", "changes apply killed"];
+                sandbox.exec(&[]).sh("true").run().refused(&advice);
+                assert_eq!(listed(world), json!([]));
+            }
+            let registry = format!("{}/agentbox/sandboxes", world.runtime_directory());
+            assert_eq!(world.list(&registry), ["killed.json"]);
         } else {
             assert!(sandbox.stop().run().exited(0).stderr.contains("changes apply stopped"));
+            sandbox.exec(&[]).sh("true").run().refused(&["changes apply stopped"]);
         }
         assert!(!is_running(&world.home) && !world.exists(name));
         changes("apply").succeeds();

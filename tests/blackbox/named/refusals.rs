@@ -6,6 +6,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(bad_names_harm_nothing),
         test!(call_cannot_widen_the_policy),
+        test!(calls_own_files_must_be_out_of_the_sandboxs_reach),
         test!(failed_start_leaves_the_name_free),
         test!(no_sandbox_can_call_into_another),
         test!(long_runtime_directory_and_name_work),
@@ -56,6 +57,24 @@ fn call_cannot_widen_the_policy(world: &World) {
     sandbox.exec(&[]).env("AGENTBOX_POLICY", &policy).sh("touch made").fails_with("Read-only");
     assert!(!world.exists("made"));
     sandbox.exec(&["--timeout", "30s"]).sh("true").works();
+}
+
+fn calls_own_files_must_be_out_of_the_sandboxs_reach(world: &World) {
+    let [outside, single] = ["vars", "single"].map(|name| world.write(&world.outside(name), "A=1"));
+    let [inside, guarded] = ["vars", "guarded"].map(|name| world.write(name, "A=1"));
+    // The command could point it elsewhere.
+    let link = world.symlink("link", "guarded");
+    let options = ["--workspace", "rw", "--rw", &single, "--env-file", &guarded];
+    let sandbox = world.start("box", &options).started();
+    let call = |option, file| sandbox.exec(&[option, file]).sh("touch made");
+    for file in ["vars", &inside, &single, &link] {
+        call("--env-file", file).run().refused(&["--env-file", "outside"]);
+    }
+    call("--report", "report").run().refused(&["--report", "outside"]);
+    assert!(!world.exists("made"));
+    call("--env-file", &outside).works();
+    call("--env-file", &guarded).works();
+    call("--report", &outside).succeeds();
 }
 
 fn failed_start_leaves_the_name_free(world: &World) {
