@@ -58,7 +58,7 @@ enum Encoding {
 #[schemars(crate = "rmcp::schemars")]
 #[serde(deny_unknown_fields)]
 pub(super) struct ReadFile {
-    /// Absolute, or relative to the workspace.
+    /// Absolute, relative to the workspace, or starting with ~/ for the sandbox's home.
     path: String,
     /// The first line to return, counting from 1.
     start_line: Option<NonZeroU64>,
@@ -192,7 +192,7 @@ impl Reply for Content {
 #[schemars(crate = "rmcp::schemars")]
 #[serde(deny_unknown_fields)]
 pub(super) struct WriteFile {
-    /// Absolute, or relative to the workspace.
+    /// Absolute, relative to the workspace, or starting with ~/ for the sandbox's home.
     path: String,
     /// The whole new content.
     content: String,

@@ -71,6 +71,12 @@ pub(super) fn check_path(name: &str, path: &str) -> Result<(), Failure> {
 /// Turns a report of agentbox's own failure into one that only the operator reads.
 pub(super) fn check_machinery(report: &Report) -> Result<(), Failure> {
     match report.outcome {
+        Outcome::SetupFailed if report.denials.iter().any(|it| it.rule == "limits.pids") => {
+            Err(Failure::Refused(format!(
+                "The sandbox has too many processes to start another. Try again when some have ended.{}",
+                describe(&denials(report))
+            )))
+        }
         Outcome::SetupFailed | Outcome::RuntimeFailed => {
             Err(Error::runtime("a call failed in agentbox itself").into())
         }

@@ -20,6 +20,9 @@ use crate::{
 /// What the tools run inside.
 const PROGRAMS: [&str; 3] = ["sh", "cat", "mkdir"];
 
+/// Comes before each script, whose first argument is a path.
+const EXPAND_HOME: &str = r#"case $1 in "~" | "~/"*) set -- "$HOME${1#?}" "$2";; esac; "#;
+
 /// How long a sandbox that has turned a call away may take to end.
 const ENDING_TIME: Duration = Duration::from_secs(6);
 
@@ -105,7 +108,7 @@ impl Session {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// `/bin/sh -c SCRIPT`, to which arguments can be added as `$1` and so on.
+    /// `/bin/sh -c SCRIPT`, to which a path can be added as `$1`, and one more argument.
     pub(super) async fn shell(self: &Arc<Self>, script: &'static str) -> Result<Call, Failure> {
         let session = self.clone();
         blocking(move || {
@@ -113,7 +116,7 @@ impl Session {
             session.revive(&mut state)?;
             let sandbox = state.sandbox.as_ref().ok_or_else(|| session.ended(&state))?;
             let mut command = sandbox.command("/bin/sh");
-            command.args(["-c", script, "sh"]);
+            command.args(["-c", &[EXPAND_HOME, script].concat(), "sh"]);
             Ok(Call { command, generation: state.generation })
         })
         .await

@@ -10,6 +10,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(exec_keeps_state_and_has_no_stdin),
         test!(files_keep_every_byte_under_any_name),
+        test!(tilde_is_the_sandboxs_home).locally(&[User]),
+        test!(full_sandbox_still_answers),
         test!(long_files_come_in_pages).locally(&[User]),
         test!(file_tools_reach_only_what_a_command_does),
         test!(denials_carry_the_operators_fix).locally(&[User]),
@@ -49,6 +51,22 @@ fn files_keep_every_byte_under_any_name(world: &World) {
         client.fails("read_file", json!({"path": path}), "not a regular file");
         client.fails("write_file", json!({"path": path, "content": ""}), "not a regular file");
     }
+}
+
+fn tilde_is_the_sandboxs_home(world: &World) {
+    let mut client = Client::connect(world, &["--workspace", "rw"]);
+    client.works("write_file", json!({"path": "~/dir/x", "content": "home"}));
+    client.works("write_file", json!({"path": "~x", "content": ""}));
+    assert_eq!(client.sh("cat $HOME/dir/x"), "home");
+    assert_eq!(client.works("read_file", json!({"path": "~/dir/x"}))["content"], "home");
+    assert_eq!(client.works("exec", json!({"command": "ls dir", "workdir": "~"}))["stdout"], "x\n");
+    assert_eq!(world.list("."), ["~x"]);
+}
+
+fn full_sandbox_still_answers(world: &World) {
+    let mut client = Client::connect(world, &["--pids-limit", "4"]);
+    client.fails("exec", json!({"command": "for _ in 1 2 3 4 5 6; do sleep 600 & done"}), "fork");
+    assert_eq!(client.sh("echo here"), "here\n");
 }
 
 fn long_files_come_in_pages(world: &World) {
