@@ -1,6 +1,4 @@
 //! The little that is noted of a workspace before a run, where times alone would later mislead.
-//!
-//! Each note spares the user a false conflict. None is needed to find a true one.
 
 use std::{
     collections::VecDeque,
@@ -26,8 +24,8 @@ const MAX_ENTRIES: usize = 4096;
 /// A directory with more subdirectories holds packages or objects, which nobody edits.
 const MAX_BRANCHES: usize = 50;
 
-/// The inodes of the shallowest directories.
-pub(super) fn directories(workspace: &Path) -> Vec<(AnyPath, u64)> {
+/// The inodes of what is in the shallowest directories.
+pub(super) fn inodes(workspace: &Path) -> Vec<(AnyPath, u64)> {
     let Ok(top) = Dir::at(workspace) else { return Vec::new() };
     let (mut found, mut pending) = (Vec::new(), VecDeque::from([PathBuf::new()]));
     let mut entries_left = MAX_ENTRIES;
@@ -38,8 +36,10 @@ pub(super) fn directories(workspace: &Path) -> Vec<(AnyPath, u64)> {
         for entry in entries.map_while(Result::ok).take(entries_left.min(MAX_ENTRIES / 4)) {
             entries_left -= 1;
             let name = OsStr::from_bytes(entry.file_name().to_bytes());
-            if entry.file_type() == FileType::Directory && name != "." && name != ".." {
-                branches.push((AnyPath(path.join(name)), entry.ino()));
+            if name != "." && name != ".." {
+                let is_dir = entry.file_type() == FileType::Directory;
+                let list = if is_dir { &mut branches } else { &mut found };
+                list.push((AnyPath(path.join(name)), entry.ino()));
             }
         }
         if branches.len() <= MAX_BRANCHES {

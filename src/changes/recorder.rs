@@ -56,7 +56,7 @@ impl Recorder {
                     began: now(path),
                     hidden: Vec::new(),
                     guarded: Vec::new(),
-                    directories: outset::directories(workspace),
+                    inodes: outset::inodes(workspace),
                 };
                 (Set { name: name.clone(), path: path.clone(), record }, lock)
             }

@@ -90,12 +90,7 @@ impl Scan {
             baseline,
             digests,
             began: set.record.began,
-            directories: set
-                .record
-                .directories
-                .iter()
-                .map(|(path, inode)| (&*path.0, *inode))
-                .collect(),
+            inodes: set.record.inodes.iter().map(|(path, inode)| (&*path.0, *inode)).collect(),
             now: Time::of(ClockId::RealtimeCoarse),
             draft: set.draft_name(),
             path: PathBuf::new(),
@@ -193,7 +188,7 @@ struct Walk<'a> {
     baseline: &'a Baseline,
     digests: &'a mut Digests,
     began: Time,
-    directories: HashMap<&'a Path, u64>,
+    inodes: HashMap<&'a Path, u64>,
     /// By the clock that stamps files.
     now: Time,
     draft: String,
@@ -273,7 +268,7 @@ impl Walk<'_> {
     /// file in each of the two does the same, so only a noted inode tells that apart.
     fn may_be_moved(&self, parent: Sides, dir: &Node) -> bool {
         let surveyed = self.baseline.paths.get(&self.path).and_then(|known| known.inode);
-        let noted = surveyed.or_else(|| self.directories.get(&*self.path).copied());
+        let noted = surveyed.or_else(|| self.inodes.get(&*self.path).copied());
         noted != Some(dir.inode)
             && (parent.is_moved || parent.has_changed && dir.changed.is_since(self.began))
     }
@@ -348,6 +343,10 @@ impl Walk<'_> {
                 // A copy has lost its original only if the host's directory has changed. That can be
                 // before the copy was made, since overlayfs holds on to a file that it has seen.
                 let Some((layer, _)) = sides.layer.zip(sides.host) else { return Ok(true) };
+                // Overlayfs does not mark its copy of a file that has been deleted.
+                if self.inodes.contains_key(&*self.path) {
+                    return Ok(false);
+                }
                 let is_orphan = !sides.replaces
                     && (sides.has_changed || sides.is_moved)
                     && layer::is_copy(layer, name, &new)?;

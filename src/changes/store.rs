@@ -45,9 +45,9 @@ pub(super) struct Record {
     pub hidden: Vec<AnyPath>,
     /// Paths in the workspace that shaped the run.
     pub guarded: Vec<AnyPath>,
-    /// The inodes that some of the workspace's directories had when it began.
+    /// Some of the paths that the workspace had when it began, with their inodes.
     #[serde(default)]
-    pub directories: Vec<(AnyPath, u64)>,
+    pub inodes: Vec<(AnyPath, u64)>,
 }
 
 pub(crate) struct Store(pub(super) PathBuf);
