@@ -153,7 +153,7 @@ fn landlock(abi: u32) -> Finding {
             "the kernel has no usable Landlock",
             "use Linux 5.19 or later with `landlock` in its lsm= list",
         ),
-        ..6 => Finding::works(format!("ABI {abi}: files")),
+        1..6 => Finding::works(format!("ABI {abi}: files")),
         6..9 => Finding::works(format!("ABI {abi}: files, signals and abstract sockets")),
         _ => Finding::works(format!("ABI {abi}: files, signals and all Unix sockets")),
     }

@@ -111,14 +111,18 @@ fn admit(context: &'static Context, arrival: Arrival, client: TcpStream) {
     let Some(slot) = take_slot(context, destination.as_ref()) else { return reset(client) };
     match (arrival, destination) {
         (Arrival::HostPort(port), _) if network.host_ports.contains(&port) => {
-            spawn_local(holding(slot, ports::to_host(context, client, port)))
+            detach(holding(slot, ports::to_host(context, client, port)))
         }
-        _ if !network.is_on() => return reset(client),
-        (Arrival::Dns, _) => spawn_local(holding(slot, stub::serve_stream(context, client))),
-        (Arrival::Proxy, _) => spawn_local(explicit::serve(context, slot, Client::new(client))),
-        (_, Some(to)) => spawn_local(connection::serve(context, slot, Client::new(client), to)),
-        (_, None) => return reset(client),
-    };
+        _ if !network.is_on() => reset(client),
+        (Arrival::Dns, _) => detach(holding(slot, stub::serve_stream(context, client))),
+        (Arrival::Proxy, _) => detach(explicit::serve(context, slot, Client::new(client))),
+        (_, Some(to)) => detach(connection::serve(context, slot, Client::new(client), to)),
+        (_, None) => reset(client),
+    }
+}
+
+fn detach(task: impl Future<Output = ()> + 'static) {
+    spawn_local(task);
 }
 
 /// `None` for a client that came to the door itself, which must not lead to the host's loopback.

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     error::{Error, Result, Step},
     host::Host,
-    image,
+    image::{self, Boot},
     plan::Plan,
     report::Enforced,
 };
@@ -55,8 +55,12 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     }?;
     let is_profiled = plan.seccomp.profile.is_some();
     let level = plan.network.level.to_string();
-    let boundary =
-        MicroVm { berth: Some(berth), is_jailed: vmm.jailer.is_some(), is_profiled, level };
+    let boundary = MicroVm {
+        unopened: Some((berth, boot)),
+        is_jailed: vmm.jailer.is_some(),
+        is_profiled,
+        level,
+    };
     let machine = Machine::new(runtime, boundary, log);
     let running = remote::Running::new(machine, Line::Awaited(listener), blueprint, stdio, expiry)?;
     running.warning_of(warnings).carrying(plan, ROOM_FOR_CHANGES)
@@ -71,7 +75,8 @@ fn console() -> io::Result<(OwnedFd, Stdio)> {
 }
 
 struct MicroVm {
-    berth: Option<Berth>,
+    /// The files that must stay until the VMM has opened them.
+    unopened: Option<(Berth, Boot)>,
     is_jailed: bool,
     is_profiled: bool,
     level: String,
@@ -84,7 +89,7 @@ impl Boundary for MicroVm {
 
     /// From here on, not even a SIGKILL leaves the disk behind.
     fn on_contact(&mut self) {
-        self.berth = None;
+        self.unopened = None;
     }
 
     fn diagnose(&self, log: &str) -> Option<Error> {
