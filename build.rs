@@ -30,7 +30,7 @@ fn main() -> Result<()> {
         other => bail!("agentbox has no system call filter for {other}"),
     };
     let out_dir = PathBuf::from(env::var("OUT_DIR")?);
-    for name in ["floor", "default", "process", "reaper", "gateway"] {
+    for name in ["floor", "default", "process", "reaper", "gateway", "runsc"] {
         let path = format!("policies/seccomp/{name}.toml");
         let program = seccomp::source::parse(&fs::read_to_string(&path)?)
             .and_then(|filter| seccomp::compile::compile(&filter, arch))

@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::{
     error::{Error, Result},
-    plan::Size,
+    plan::{Size, Tier},
     policy::{
         Settings,
         values::{FromOs, Scratch, Volume},
@@ -88,6 +88,16 @@ pub(super) fn network_refusal(name: &str) -> Option<Error> {
     };
     let remedy = "use --allow HOST, --host-port PORT for a service of the host, or --network proxy";
     Some(Error::input(format!("`{name}` {reason}")).with_remedy(remedy))
+}
+
+/// The tier that one of Docker's runtimes stands for.
+pub(super) fn runtime(name: &str) -> Result<Tier> {
+    match name {
+        "runsc" | "io.containerd.runsc.v1" => Ok(Tier::Gvisor),
+        "runc" | "crun" | "io.containerd.runc.v2" => Ok(Tier::Container),
+        _ => Err(Error::input(format!("`{name}` is not a runtime that a tier stands for"))
+            .with_remedy("use runsc or runc, or choose with --tier")),
+    }
 }
 
 #[derive(Args, Clone)]

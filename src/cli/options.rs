@@ -47,6 +47,10 @@ pub(super) struct Options {
     /// The kind of boundary: process, container, gvisor or firecracker [default: container]
     #[arg(long)]
     tier: Option<Tier>,
+    /// As in Docker: runsc is the gvisor tier, and runc or crun the container tier
+    #[arg(long, value_name = "NAME", hide_short_help = true, conflicts_with = "tier")]
+    #[arg(value_parser = docker::runtime)]
+    runtime: Option<Tier>,
     /// With --blast-radius, picks the tier: high, medium or low
     #[arg(long, value_name = "LEVEL")]
     trust: Option<Trust>,
@@ -335,7 +339,7 @@ impl Options {
     fn into_settings(self, host: &Host) -> Settings {
         let Self { files, network, limits, process, docker, .. } = self;
         let mut settings = Settings {
-            tier: self.tier,
+            tier: self.tier.or(self.runtime),
             trust: self.trust,
             blast_radius: self.blast_radius,
             strict: self.strict.then_some(true),

@@ -54,6 +54,7 @@ pub(crate) struct Command {
     notifies_renames: bool,
     /// Where the reaper must stay outside the command's Landlock domain.
     fence: Option<Ruleset>,
+    real_user: Option<process::Uid>,
 }
 
 pub(crate) enum Spawned {
@@ -186,7 +187,13 @@ impl Command {
             is_traced: !extras.traced.is_empty(),
             notifies_renames: extras.notifies_renames,
             fence: None,
+            real_user: None,
         }
+    }
+
+    /// For a reaper that has the command's `uid` only as its effective one.
+    pub(crate) fn with_real_user(self, uid: u32) -> Self {
+        Self { real_user: Some(process::Uid::from_raw(uid)), ..self }
     }
 
     pub(crate) fn fenced_by(self, rules: Ruleset) -> Self {
@@ -245,6 +252,9 @@ impl Command {
             move |cause| Failure::Step(step, cause.into())
         }
 
+        if let Some(uid) = self.real_user {
+            rustix::thread::set_thread_res_uid(uid, uid, uid).map_err(failed("set the user id"))?;
+        }
         // Unlike PID 1, a call's keeper can be killed from inside, and its time limit with it.
         process::set_parent_process_death_signal(Some(process::Signal::KILL))
             .map_err(failed("arm the parent-death signal"))?;
@@ -266,6 +276,10 @@ impl Command {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        if sys::kernel::is_gvisor() {
+            return sys::security::load_filter(&self.plain_filter)
+                .map_err(failed("load the system call filter"));
+        }
         match sys::security::load_filter_with_listener(
             &self.notifying_filter,
             self.notifies_renames || self.fence.is_some(),

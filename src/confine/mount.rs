@@ -23,7 +23,7 @@ use crate::{
 };
 
 pub(crate) const READ_ONLY: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_RDONLY;
-pub(super) const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
+pub(crate) const NO_EXEC: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOEXEC;
 pub(super) const NO_SUID: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID;
 /// On every mount but those of devices.
 pub(crate) const INERT: MountAttrFlags = NO_SUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
@@ -70,7 +70,7 @@ pub(super) fn open_device(path: &Path, kind: FileType, numbers: u64) -> io::Resu
 }
 
 /// A detached copy of a node of the host's. The device can be written, but not its mode or owner.
-pub(super) fn clone_device(node: impl AsFd) -> io::Result<OwnedFd> {
+pub(crate) fn clone_device(node: impl AsFd) -> io::Result<OwnedFd> {
     let copy = clone_tree(node)?;
     restrict_mount(copy.as_fd(), READ_ONLY, Depth::Top, None)?;
     Ok(copy)
@@ -106,7 +106,7 @@ pub(crate) fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
     Ok(move_mount(tree, c"", place, c"", flags)?)
 }
 
-pub(super) fn is_directory(fd: impl AsFd) -> io::Result<bool> {
+pub(crate) fn is_directory(fd: impl AsFd) -> io::Result<bool> {
     Ok(FileType::from_raw_mode(fstat(fd)?.st_mode) == FileType::Directory)
 }
 

@@ -5,7 +5,7 @@ use std::{io, os::fd::OwnedFd};
 use rustix::{
     fs::{CWD, Mode, OFlags, ResolveFlags, fstatfs, openat2},
     process::ioctl_tiocsctty,
-    pty::{OpenptFlags, ioctl_tiocgptpeer, unlockpt},
+    pty::{OpenptFlags, ioctl_tiocgptpeer, ptsname, unlockpt},
     stdio::{dup2_stderr, dup2_stdin, dup2_stdout},
     termios::{
         ControlModes, InputModes, LocalModes, OptionalActions, OutputModes,
@@ -13,6 +13,8 @@ use rustix::{
     },
 };
 use serde::{Deserialize, Serialize};
+
+use crate::sys;
 
 #[rustfmt::skip]
 const KEYS: [Key; 16] = [
@@ -64,13 +66,8 @@ pub(crate) struct Pty {
 pub(crate) fn open(settings: &Settings) -> io::Result<Pty> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     // An image decides what /dev/ptmx is, and could make it any device.
-    let multiplexer = openat2(
-        CWD,
-        "/dev/pts/ptmx",
-        OFlags::RDWR | OFlags::NOCTTY | OFlags::CLOEXEC,
-        Mode::empty(),
-        ResolveFlags::NO_SYMLINKS,
-    );
+    let multiplexer =
+        sys::fs::open_resolving(CWD, "/dev/pts/ptmx", flags.into(), ResolveFlags::NO_SYMLINKS);
     let master = multiplexer
         .ok()
         .filter(|fd| fstatfs(fd).is_ok_and(|fs| fs.f_type == libc::DEVPTS_SUPER_MAGIC));
@@ -79,7 +76,12 @@ pub(crate) fn open(settings: &Settings) -> io::Result<Pty> {
         .ok_or_else(|| io::Error::other("no terminal can be had from a devpts at /dev/pts"))?;
     unlockpt(&master)?;
     // From the master, not by a path that something else could occupy.
-    let slave = ioctl_tiocgptpeer(&master, flags)?;
+    let slave = if sys::kernel::is_gvisor() {
+        // It has no such request, and nothing can be mounted over its devpts.
+        rustix::fs::open(ptsname(&master, Vec::new())?, flags.into(), Mode::empty())?
+    } else {
+        ioctl_tiocgptpeer(&master, flags)?
+    };
     settings.apply(&slave)?;
     ioctl_tiocsctty(&slave)?;
     Ok(Pty { master, slave })

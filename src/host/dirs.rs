@@ -37,6 +37,10 @@ pub(crate) fn data(host: &Host) -> PathBuf {
     xdg(host, "XDG_DATA_HOME", ".local/share").join(NAME)
 }
 
+pub(crate) fn cache(host: &Host) -> PathBuf {
+    xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME)
+}
+
 /// For what need not outlive a reboot.
 pub(crate) fn runtime() -> PathBuf {
     let uid = rustix::process::geteuid().as_raw();
@@ -78,7 +82,7 @@ pub(crate) fn all(host: &Host) -> [PathBuf; 6] {
         scratch(),
         state(host),
         data(host),
-        xdg(host, "XDG_CACHE_HOME", ".cache").join(NAME),
+        cache(host),
     ]
 }
 

@@ -20,6 +20,7 @@ mod staging;
 mod store;
 mod tools;
 
+pub(crate) use self::tools::elf::is_static_program;
 use std::sync::Arc;
 
 pub(crate) use self::{

@@ -45,6 +45,10 @@ impl Size {
         self.0
     }
 
+    pub(crate) fn plus(self, more: Self) -> Self {
+        Self(self.0.saturating_add(more.0))
+    }
+
     pub(crate) fn doubled(self) -> Self {
         Self((self.0 * 2).min(Self::MAX))
     }

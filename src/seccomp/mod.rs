@@ -24,6 +24,7 @@ const FLOOR: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/floor.bpf"));
 const DEFAULT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/default.bpf"));
 const REAPER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/reaper.bpf"));
 pub(crate) const GATEWAY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/gateway.bpf"));
+pub(crate) const RUNSC: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runsc.bpf"));
 
 /// The kernel's `BPF_MAXINSNS`.
 const MAX_INSTRUCTIONS: usize = 4096;
@@ -147,6 +148,10 @@ pub(crate) fn for_reaper(Duties { traces, lends_sockets, keeps_a_call }: Duties)
         let calls =
             [SYS_fcntl, SYS_getdents64, SYS_getpid, SYS_getrusage, SYS_openat2, SYS_pread64];
         program.allow_first(calls.into_iter().map(native));
+    }
+    if crate::sys::kernel::is_gvisor() {
+        // In place of openat2, and to ask which group has the terminal.
+        program.allow_first([libc::SYS_openat, libc::SYS_ioctl].into_iter().map(native));
     }
     if lends_sockets {
         // A debug build checks each descriptor that it closes.

@@ -11,7 +11,7 @@ use std::{
 };
 
 use rustix::{
-    fs::{CWD, Mode, OFlags, ResolveFlags, openat2},
+    fs::{CWD, Mode, OFlags, ResolveFlags, openat, openat2},
     mount::{MountAttrFlags, MountPropagationFlags},
     path::Arg,
 };
@@ -80,15 +80,28 @@ pub(crate) enum Depth {
     Recursive,
 }
 
+/// `openat2`. On gVisor, where no path leads to the host, `resolve` is not applied.
+pub(crate) fn open_resolving(
+    dir: impl AsFd,
+    path: impl Arg,
+    flags: OFlags,
+    resolve: ResolveFlags,
+) -> rustix::io::Result<OwnedFd> {
+    if super::kernel::is_gvisor() {
+        return openat(dir, path, flags | OFlags::CLOEXEC, Mode::empty());
+    }
+    openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)
+}
+
 /// Opens a path for use as a handle, refusing a symbolic link in any component.
 pub(crate) fn open_exact(path: &Path) -> rustix::io::Result<OwnedFd> {
-    openat2(CWD, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+    open_resolving(CWD, path, OFlags::PATH, ResolveFlags::NO_SYMLINKS)
 }
 
 /// Opens a file of a kernel file system, refusing one that something else is mounted over.
 pub(crate) fn open_beneath(dir: impl AsFd, path: impl Arg, flags: OFlags) -> io::Result<File> {
     let resolve = ResolveFlags::BENEATH | ResolveFlags::NO_XDEV | ResolveFlags::NO_MAGICLINKS;
-    Ok(openat2(dir, path, flags | OFlags::CLOEXEC, Mode::empty(), resolve)?.into())
+    Ok(open_resolving(dir, path, flags, resolve)?.into())
 }
 
 pub(crate) fn read_beneath(dir: impl AsFd, path: impl Arg) -> io::Result<String> {

@@ -12,6 +12,7 @@ pub(crate) mod dnotify;
 pub(crate) mod fs;
 pub(crate) mod in_root;
 pub(crate) mod interrupt;
+pub(crate) mod kernel;
 pub(crate) mod linker;
 pub(crate) mod net;
 pub(crate) mod owner;

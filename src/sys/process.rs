@@ -34,7 +34,8 @@ pub(crate) enum Forked {
 /// A child process. Dropping it kills it, and waits until it is gone.
 pub(crate) struct Child {
     pub pid: Pid,
-    pidfd: OwnedFd,
+    /// Absent on gVisor.
+    pidfd: Option<OwnedFd>,
     is_reaped: bool,
     fatal: Signal,
 }
@@ -44,7 +45,7 @@ impl Child {
     pub(crate) fn adopt(pid: Pid) -> io::Result<Self> {
         Ok(Self {
             pid,
-            pidfd: pidfd_open(pid, PidfdFlags::empty())?,
+            pidfd: Some(pidfd_open(pid, PidfdFlags::empty())?),
             is_reaped: false,
             fatal: Signal::KILL,
         })
@@ -63,7 +64,11 @@ impl Child {
 
     pub(crate) fn kill(&self) {
         // The one way to fail is that it has already exited.
-        let _ = pidfd_send_signal(&self.pidfd, self.fatal);
+        let _ = match &self.pidfd {
+            Some(pidfd) => pidfd_send_signal(pidfd, self.fatal),
+            None if self.is_reaped => Ok(()),
+            None => rustix::process::kill_process(self.pid, self.fatal),
+        };
     }
 
     pub(crate) fn reap(&mut self) -> io::Result<Reaped> {
@@ -75,7 +80,7 @@ impl Child {
 /// Its pidfd.
 impl AsFd for Child {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.pidfd.as_fd()
+        self.pidfd.as_ref().expect("nothing on gVisor polls a child").as_fd()
     }
 }
 
@@ -99,7 +104,8 @@ impl Drop for Child {
 /// libc is not told. Its locks are free because there is no other thread, but the child must
 /// leave alone what uses libc's list of threads: `setuid` and its kin, and `raise`.
 pub(crate) fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Forked> {
-    let flags = u64::from((namespaces | libc::CLONE_PIDFD).cast_unsigned());
+    let with_pidfd = if super::kernel::is_gvisor() { 0 } else { libc::CLONE_PIDFD };
+    let flags = u64::from((namespaces | with_pidfd).cast_unsigned());
     let exit_signal = u64::from(libc::SIGCHLD.cast_unsigned());
     let mut pidfd: c_int = -1;
     let result = match cgroup {
@@ -123,7 +129,7 @@ pub(crate) fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Re
     Ok(match i32::try_from(check(result)?).ok().and_then(Pid::from_raw) {
         Some(pid) => {
             // SAFETY: the kernel has just made this descriptor, for the parent alone.
-            let pidfd = unsafe { OwnedFd::from_raw_fd(pidfd) };
+            let pidfd = (with_pidfd != 0).then(|| unsafe { OwnedFd::from_raw_fd(pidfd) });
             Forked::Parent(Child { pid, pidfd, is_reaped: false, fatal: Signal::KILL })
         }
         None => Forked::Child,
@@ -150,6 +156,12 @@ pub(crate) fn vfork(extra_flags: c_int, mut child: &mut dyn FnMut()) -> io::Resu
     let pid =
         check(unsafe { libc::clone(enter, top, flags | extra_flags, (&raw mut child).cast()) })?;
     Pid::from_raw(pid).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+/// `setsid`, without regard to its result: gVisor gives 0 in place of the session's id.
+pub(crate) fn start_session() -> io::Result<()> {
+    // SAFETY: the call takes no argument.
+    check(unsafe { libc::setsid() }).map(drop)
 }
 
 /// Has the kernel kill the process of `command` when this one ends.
@@ -267,7 +279,8 @@ pub(crate) fn close_all_from(first: u32, keep: &[BorrowedFd]) -> io::Result<()> 
     let mut kept: Vec<u32> = keep.iter().map(|fd| fd.as_raw_fd().cast_unsigned()).collect();
     kept.sort_unstable();
     let mut next = first;
-    for bound in kept.into_iter().chain([u32::MAX]) {
+    // No descriptor is higher, and gVisor refuses a range that goes on.
+    for bound in kept.into_iter().chain([i32::MAX.cast_unsigned()]) {
         if next < bound {
             // SAFETY: the call takes no pointer, and by contract the owners are never used again.
             check(unsafe { libc::syscall(libc::SYS_close_range, next, bound - 1, 0) })?;

@@ -194,11 +194,12 @@ pub(crate) fn landlock_enforce(ruleset: BorrowedFd) -> io::Result<()> {
         .map(drop)
 }
 
-/// Makes a new cgroup namespace, rooted where this process now is, or a new time namespace.
-pub(crate) fn unshare(namespace: libc::c_int) -> io::Result<()> {
+/// Makes new cgroup, time, user or mount namespaces. The first is rooted where this process now is.
+pub(crate) fn unshare(namespaces: libc::c_int) -> io::Result<()> {
+    let known =
+        libc::CLONE_NEWCGROUP | libc::CLONE_NEWTIME | libc::CLONE_NEWUSER | libc::CLONE_NEWNS;
     // SAFETY: unlike CLONE_FILES, these flags change nothing that Rust relies on.
-    check(unsafe { libc::unshare(namespace & (libc::CLONE_NEWCGROUP | libc::CLONE_NEWTIME)) })
-        .map(drop)
+    check(unsafe { libc::unshare(namespaces & known) }).map(drop)
 }
 
 /// The capabilities that the kernel knows, and those of them in our bounding set.

@@ -5,6 +5,7 @@
 mod container;
 mod firecracker;
 pub(crate) mod gated;
+mod gvisor;
 mod native;
 mod process;
 pub(crate) mod remote;
@@ -80,6 +81,8 @@ pub(crate) enum Order {
 pub(crate) enum Recipient {
     Command,
     CommandGroup,
+    /// The group that has the terminal. Only on gVisor, whose terminal may send no signal itself.
+    Foreground,
     Everyone,
 }
 
@@ -134,13 +137,14 @@ pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
     match plan.tier {
         Tier::Process => process::launch(plan, stdio, expiry).map(Running::from),
         Tier::Container => container::launch(plan, stdio, expiry).map(Running::from),
-        Tier::Gvisor => Err(Error::setup("no gvisor tier")),
+        Tier::Gvisor => gvisor::launch(plan, stdio, expiry).map(Running::from),
         Tier::Firecracker => firecracker::launch(plan, stdio, expiry).map(Running::from),
     }
 }
 
 /// Never returns in a process that has been started as a guest's agent.
 pub(crate) fn serve_if_guest(name: &std::ffi::OsStr) {
+    gvisor::guest::serve_if_asked(name);
     if name == crate::image::GUEST_INIT {
         firecracker::guest::serve_if_init();
     }

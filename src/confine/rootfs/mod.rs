@@ -507,7 +507,7 @@ fn pin_beneath(tree: &OwnedFd, pins: &[impl AsRef<Path>]) -> io::Result<OwnedFd>
 /// Changes to `dir`, which no descriptor's link may lead out of the root.
 pub(crate) fn change_directory(dir: &Path) -> Result<()> {
     let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    fs::openat2(fs::CWD, dir, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+    sys::fs::open_resolving(fs::CWD, dir, flags, ResolveFlags::NO_MAGICLINKS)
         .and_then(fchdir)
         .and_then(|()| rustix::process::getcwd(Vec::new()))
         // The kernel's answer for a directory outside the root starts with "(unreachable)".

@@ -20,6 +20,10 @@ pub(super) struct Needs {
     pub search: Vec<PathBuf>,
 }
 
+pub(crate) fn is_static_program(path: &Path) -> bool {
+    needs(path).is_some_and(|needs| needs.interpreter.is_none())
+}
+
 /// `None` if it is no ELF program or library.
 pub(super) fn needs(path: &Path) -> Option<Needs> {
     let mut file = File::open(path).ok()?;

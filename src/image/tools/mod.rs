@@ -2,7 +2,7 @@
 
 mod closure;
 mod companions;
-mod elf;
+pub(super) mod elf;
 
 use std::{
     os::unix::fs::MetadataExt,

@@ -10,7 +10,7 @@ use std::{
     time::Instant,
 };
 
-use rustix::process::{getpid, set_child_subreaper, setsid};
+use rustix::process::{getpid, set_child_subreaper};
 
 use super::{
     protocol::{Assignment, FromInit, Handle, hand_over, tell},
@@ -110,7 +110,7 @@ impl Confined {
                 None => privileges::drop_remaining()?,
             }
             let mut reaper =
-                Reaper::new(post, channel, requests, self.expiry)?.of(pid, self.tracer);
+                Reaper::new(post, channel, requests, self.expiry)?.of(pid, self.tracer).at(self.terminal.as_ref().map(AsFd::as_fd));
             sys::security::load_filter(&seccomp::for_reaper(duties).to_bytes())
                 .step("confine the reaper")?;
             loop {
@@ -148,8 +148,12 @@ impl Confined {
             .and_then(|message| message.ok_or_else(|| io::ErrorKind::UnexpectedEof.into()))
             .step("hear the supervisor")?;
         self.expiry = Instant::now() + expiry;
-        setsid().step("start a session")?;
-        set_child_subreaper(Some(getpid())).step("become the call's reaper")?;
+        sys::process::start_session().step("start a session")?;
+        match set_child_subreaper(Some(getpid())) {
+            // Old versions have no subreapers. The call's processes are then known by their session.
+            Err(rustix::io::Errno::INVAL) if sys::kernel::is_gvisor() => {}
+            other => other.step("become the call's reaper")?,
+        }
         let mut handles = Vec::new();
         self.terminal = install_stdio(Stdio::from_parts(terminal, pipes)?, &mut handles)?;
         hand_over(channel, handles)?;

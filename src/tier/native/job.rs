@@ -118,7 +118,8 @@ impl<'a> Job<'a> {
             }
             FromInit::Started { mut warnings } => {
                 self.warnings.append(&mut warnings);
-                if self.program.is_some() && !self.refusals.are_observed() {
+                let has_listeners = !crate::sys::kernel::is_gvisor();
+                if self.program.is_some() && has_listeners && !self.refusals.are_observed() {
                     self.warnings.push(
                         "refused system calls go unreported: the filter could get no listener"
                             .to_owned(),

@@ -17,6 +17,8 @@ use crate::{
 pub(crate) struct Limiter {
     pub cgroups: Cgroups,
     limits: Limits,
+    /// Whether the sandbox around a runtime holds memory and CPU.
+    is_enclosed: bool,
 }
 
 impl Limiter {
@@ -30,7 +32,7 @@ impl Limiter {
         let pids = plan.limits.pids + u32::from(plan.lifetime.is_some());
         let limits = Limits { pids, ..plan.limits };
         let cgroups = Cgroups::create(&limits, plan.strict, procfs, warnings)?;
-        let limiter = Self { cgroups, limits };
+        let limiter = Self { cgroups, limits, is_enclosed: false };
         let weak: Vec<_> = Controller::ALL
             .into_iter()
             .filter(|&c| limiter.is_weak(c))
@@ -64,12 +66,18 @@ impl Limiter {
         Ok(limiter)
     }
 
+    /// For a guest whose runtime is itself held to the other limits.
+    pub(crate) fn of_tasks_alone(plan: &Plan) -> Self {
+        Self { cgroups: Cgroups::default(), limits: plan.limits, is_enclosed: true }
+    }
+
     pub(crate) fn pids(&self) -> u32 {
         self.limits.pids
     }
 
     pub(crate) fn is_weak(&self, controller: Controller) -> bool {
         self.cgroups.mechanism(controller).is_none()
+            && (controller == Controller::Pids || !self.is_enclosed)
     }
 
     pub(crate) fn mechanism(&self, controller: Controller) -> &'static str {

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Instant,
 };
 
@@ -14,6 +14,7 @@ use rustix::{
     event::{PollFd, PollFlags, Timespec, poll},
     io::{Errno, retry_on_intr},
     process::{Pid, WaitOptions, WaitStatus, wait},
+    termios::tcgetpgrp,
 };
 
 use super::{
@@ -59,6 +60,7 @@ pub(crate) struct Reaper<'a> {
     /// Until it has been reaped, after which its PID may be another's.
     command: Option<Pid>,
     tracer: Option<Tracer>,
+    terminal: Option<BorrowedFd<'a>>,
     /// On which the gateway asks for sockets, to reach published ports.
     socket_requests: Option<&'a Channel>,
     /// The output of a finished call. Unread, it would block or kill a server in the background.
@@ -84,6 +86,7 @@ impl<'a> Reaper<'a> {
                 .step("watch for exits")?,
             command: None,
             tracer: None,
+            terminal: None,
             socket_requests,
             discarded: Vec::new(),
             expiry: Some(expiry),
@@ -94,6 +97,10 @@ impl<'a> Reaper<'a> {
 
     pub(crate) fn of(self, command: Pid, tracer: Option<Tracer>) -> Self {
         Self { command: Some(command), tracer, ..self }
+    }
+
+    pub(crate) fn at(self, terminal: Option<BorrowedFd<'a>>) -> Self {
+        Self { terminal, ..self }
     }
 
     /// Returns the channel of a call, if one has come. Exits when there is no more to do.
@@ -152,6 +159,11 @@ impl<'a> Reaper<'a> {
                 self.reap_soon()
             }
             (Order::Signal(signal, Recipient::Everyone), _) => self.signal_all(signal),
+            (Order::Signal(signal, Recipient::Foreground), command) => {
+                let group = self.terminal.and_then(|terminal| tcgetpgrp(terminal).ok());
+                let group = group.map(Pid::as_raw_pid).filter(|&it| it != self.own_pid).or(command);
+                group.map_or(Ok(()), |group| send(-group, signal))
+            }
             (Order::Signal(signal, Recipient::Command), Some(pid)) => send(pid, signal),
             (Order::Signal(signal, Recipient::CommandGroup), Some(pid)) => send(-pid, signal),
             (Order::Signal(..), None) | (Order::Terminate | Order::Resize(_), _) => Ok(()),
@@ -242,7 +254,13 @@ impl<'a> Reaper<'a> {
             (Post::Dispatcher, Phase::Running) => {
                 return self.channel.send(&FromInit::Idle { calls: self.calls });
             }
-            (Post::Keeper, Phase::Terminating | Phase::Killing) => self.end_call()?,
+            (Post::Keeper, Phase::Terminating | Phase::Killing) => {
+                // Where orphans do not fall to us, some may be left.
+                if sys::kernel::is_gvisor() {
+                    self.signal_all(libc::SIGKILL)?;
+                }
+                self.end_call()?
+            }
             _ => {}
         }
         sys::process::exit(0)

@@ -115,29 +115,31 @@ impl Renames {
         };
         let is_exchange =
             name == "renameat2" && call.arguments[4] & u64::from(libc::RENAME_EXCHANGE) != 0;
+        // gVisor's gofer has the sandbox's tree beneath the root of its mount namespace.
+        let prefix = fs::read_link(format!("/proc/{}/root", call.thread)).ok()?;
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         let root =
             rustix::fs::open(format!("/proc/{}/root", call.thread), flags, Mode::empty()).ok()?;
         let root = InRoot(root.as_fd());
         let overlay = fstat(root.open(&self.inside).ok()?).ok()?.st_dev;
         let find = |(dir, address)| {
-            let path = argument(call.thread, dir, address)?;
+            let path = argument(call.thread, &prefix, dir, address)?;
             let dir = root.open(path.parent()?).ok()?;
             let name = CString::new(path.file_name()?.as_bytes()).ok()?;
             (fstat(&dir).ok()?.st_dev == overlay).then_some(Place { dir, name })
         };
-        let from = find(from).filter(|from| is_exchange || self.may_be_hosts(from))?;
+        let from = find(from).filter(|from| is_exchange || self.may_be_hosts(from, &prefix))?;
         let to = find(to)?;
         let moved = [from].into_iter().chain(is_exchange.then_some(to));
-        Some(moved.filter(|place| self.may_be_hosts(place)).collect())
+        Some(moved.filter(|place| self.may_be_hosts(place, &prefix)).collect())
     }
 
-    fn may_be_hosts(&self, Place { dir, name }: &Place) -> bool {
+    fn may_be_hosts(&self, Place { dir, name }: &Place, prefix: &Path) -> bool {
         let is_dir = statat(dir, name, AtFlags::SYMLINK_NOFOLLOW)
             .is_ok_and(|stat| FileType::from_raw_mode(stat.st_mode) == FileType::Directory);
         is_dir
             && fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd())).is_ok_and(|parent| {
-                let path = parent.join(OsStr::from_bytes(name.as_bytes()));
+                let path = unprefixed(&parent, prefix).join(OsStr::from_bytes(name.as_bytes()));
                 let on_host = paths::rebase(&path, &self.inside, &self.on_host).symlink_metadata();
                 !on_host.is_err_and(|error| error.kind() == io::ErrorKind::NotFound)
             })
@@ -172,7 +174,7 @@ impl Drop for Renames {
 }
 
 /// The path, from the sandbox's root, that a thread gave as a directory and a string.
-fn argument(thread: u32, dir: u64, address: u64) -> Option<PathBuf> {
+fn argument(thread: u32, prefix: &Path, dir: u64, address: u64) -> Option<PathBuf> {
     let text = sys::trace::read_path(Pid::from_raw(thread.cast_signed())?, address)?;
     // The kernel renames neither, and `Path` would drop the first.
     if matches!(text.rsplit(|&byte| byte == b'/').find(|part| !part.is_empty())?, b"." | b"..") {
@@ -184,5 +186,9 @@ fn argument(thread: u32, dir: u64, address: u64) -> Option<PathBuf> {
         libc::AT_FDCWD => "cwd".to_owned(),
         descriptor => format!("fd/{descriptor}"),
     };
-    Some(fs::read_link(format!("/proc/{thread}/{start}")).ok()?.join(path))
+    Some(unprefixed(&fs::read_link(format!("/proc/{thread}/{start}")).ok()?, prefix).join(path))
+}
+
+fn unprefixed(path: &Path, prefix: &Path) -> PathBuf {
+    Path::new("/").join(path.strip_prefix(prefix).unwrap_or(path))
 }

@@ -148,7 +148,9 @@ impl<'a> Running<'a> {
     }
 
     pub(crate) fn discard_output(&self, call: CallId, sources: &[OwnedFd]) -> Result<()> {
-        self.tell(Some(call), &ToInit::Discard, sources)
+        // On gVisor, a keeper may be gone while the call's orphans still write.
+        let reader = (!crate::sys::kernel::is_gvisor()).then_some(call);
+        self.tell(reader, &ToInit::Discard, sources)
     }
 
     pub(crate) fn sources(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {

@@ -24,8 +24,8 @@ use crate::{
     changes::transfer::{Exporter, Importer, Piece},
     error::{Error, Result, Step},
     plan::{Ids, Plan},
-    sys::poll::wait,
-    tier::{Call, CallId, End, Event, Order, Stdio, Summary, native},
+    sys::{kernel::is_gvisor, poll::wait},
+    tier::{Call, CallId, End, Event, Order, Recipient, Stdio, Summary, native},
 };
 
 /// How long what the command sent last to the network gets to leave.
@@ -147,8 +147,22 @@ impl Agent {
             let event = running.tick();
             self.on_event(None, event)?;
         }
+        if is_gvisor() {
+            self.obey_keys()?;
+        }
         self.export().step("send the changes")?;
         self.deliver().map(|()| true)
+    }
+
+    fn obey_keys(&mut self) -> Result<()> {
+        let Some(running) = &self.running else { return Ok(()) };
+        for job in self.jobs.values() {
+            let Wiring::Terminal(stream, _) = job.wiring else { continue };
+            for signal in self.mux.typed_signals(stream) {
+                running.order(job.local, Order::Signal(signal, Recipient::Foreground))?;
+            }
+        }
+        Ok(())
     }
 
     fn tell(&mut self, message: &FromGuest) -> Result<()> {
@@ -240,6 +254,9 @@ impl Agent {
             // A terminal that has closed has no size.
             let size = Winsize { ws_row, ws_col, ws_xpixel, ws_ypixel };
             let _ = self.mux.descriptor(*stream).map(|master| tcsetwinsize(master, size));
+            if is_gvisor() {
+                running.order(job.local, Order::Signal(libc::SIGWINCH, Recipient::Foreground))?;
+            }
         }
         running.order(job.local, order)
     }
@@ -281,6 +298,10 @@ impl Agent {
         let outputs = wiring.outputs().to_vec();
         if let Wiring::Pipes([input, ..]) = wiring {
             self.mux.reset(input);
+        }
+        // gVisor's terminal need not tell when its last user has gone.
+        if let (None, Wiring::Terminal(stream, _), true) = (local, &wiring, is_gvisor()) {
+            self.mux.cut_short(*stream);
         }
         let summary = match (local, self.running.take()) {
             (None, Some(running)) => running.finish(has_failed)?,

@@ -29,6 +29,11 @@ pub(in crate::tier) trait Boundary {
     /// Why the runtime ended before its guest had started the command, if that can be found.
     fn diagnose(&self, log: &str) -> Option<Error>;
 
+    /// Whether the runtime's own peak of memory says more of the command than the guest's word.
+    fn is_measured_from_outside(&self) -> bool {
+        false
+    }
+
     /// `outer` held the runtime. `inner` is the guest's word, if it has given one.
     fn enforced(&self, outer: Enforced, inner: Option<&Enforced>) -> Enforced;
 }

@@ -11,6 +11,7 @@ pub(crate) mod agent;
 pub(crate) mod distrust;
 mod doors;
 pub(crate) mod frame;
+mod keys;
 mod machine;
 mod mux;
 pub(crate) mod protocol;

@@ -61,6 +61,8 @@ struct Stream {
     is_receiving: bool,
     /// Received, and not yet written.
     pending: Vec<u8>,
+    /// For a terminal whose keys we obey ourselves, the signals that have been typed.
+    signals: Option<Vec<i32>>,
 }
 
 impl Stream {
@@ -131,9 +133,17 @@ impl Mux {
             in_flight: 0,
             is_receiving: flow != Flow::Sends,
             pending: Vec::new(),
+            signals: None,
         };
         self.streams.insert(id, stream);
         Ok(())
+    }
+
+    /// From now on, the keys that send signals are kept from this stream's terminal. Returns the
+    /// signals for those that have come since the last call.
+    pub(super) fn typed_signals(&mut self, id: u32) -> Vec<i32> {
+        let stream = self.streams.get_mut(&id);
+        stream.and_then(|stream| stream.signals.replace(Vec::new())).unwrap_or_default()
     }
 
     pub(super) fn stream_count(&self) -> usize {
@@ -282,7 +292,17 @@ impl Mux {
             Frame::Data(_, bytes) if stream.pending.len() + bytes.len() > WINDOW => {
                 return Err(violation("a stream overran its window"));
             }
-            Frame::Data(_, bytes) => stream.pending.extend(bytes),
+            Frame::Data(_, bytes) => match (&stream.fd, &mut stream.signals) {
+                (Some(terminal), Some(signals)) => {
+                    let mut typed = bytes.to_vec();
+                    signals.extend(super::keys::take_signals(terminal, &mut typed));
+                    stream.pending.extend(&typed);
+                    if let Ok(taken @ 1..) = u32::try_from(bytes.len() - typed.len()) {
+                        self.queue(&Frame::Credit(id, taken));
+                    }
+                }
+                _ => stream.pending.extend(bytes),
+            },
             Frame::Credit(_, count) => {
                 stream.in_flight = stream.in_flight.saturating_sub(count as usize)
             }

@@ -438,7 +438,9 @@ fn merge(boundary: &dyn super::Boundary, mut outer: Summary, inner: Option<Accou
     let Some(Account { out_of_memory, usage, denials, warnings, .. }) = inner else { return outer };
     outer.out_of_memory |= out_of_memory;
     outer.usage.cpu_time = outer.usage.cpu_time.max(usage.cpu_time);
-    if usage.peak_memory > 0 {
+    if boundary.is_measured_from_outside() {
+        outer.usage.peak_memory = outer.usage.peak_memory.max(usage.peak_memory);
+    } else if usage.peak_memory > 0 {
         outer.usage.peak_memory = usage.peak_memory;
     }
     outer.denials.extend(denials);

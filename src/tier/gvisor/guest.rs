@@ -1,0 +1,200 @@
+//! This program on gVisor's kernel: the agent, and the `init` that it forks.
+//!
+//! The gofer gives each new file to its maker, and has only root to give it to. So the command is
+//! gVisor's root, under another number in a user namespace of its own, and without capabilities.
+
+use std::{env, ffi::OsStr, fs, io, path::Path, time::Instant};
+
+use nix::sys::signal::SigSet;
+use rustix::{
+    fs::Mode,
+    mount::{MountFlags, mount},
+    process::{DumpableBehavior, Uid, set_dumpable_behavior, umask},
+    stdio::{dup2_stdin, dup2_stdout, stderr, stdin, stdout},
+    thread::{
+        CapabilitySet, CapabilitySets, configure_capability_in_ambient_set, set_capabilities,
+        set_no_new_privs, set_thread_res_uid,
+    },
+};
+
+use crate::{
+    confine::{command::Command, rootfs},
+    error::{Error, Result, Step},
+    plan::{Ids, Plan, Process, Resource, Rlimit, Seccomp, filter::Verdict},
+    report::{Enforced, FAILURE_STATUS},
+    seccomp,
+    sys::{self, channel::Channel, fs::open_exact, process::Forked, security::token},
+    tier::{
+        Stdio,
+        native::{
+            Prepared, Running,
+            config_locks::ConfigLocks,
+            confined::{self, Confined, install_stdio},
+            limits::Limiter,
+            protocol::{Handle, hand_over},
+            reaper::Post,
+        },
+        remote::agent,
+    },
+};
+
+/// Where the agent's files are, until `init` mounts a procfs.
+pub(super) const DIRECTORY: &str = "/proc";
+pub(super) const PROGRAM: &str = "agentbox-gvisor-agent";
+pub(super) const LOADER: &str = "loader";
+
+/// The reapers' real and saved user. gVisor lets a process kill the PID 1 of its namespace, but not
+/// another user's process.
+const REAPERS_UID: u32 = 65533;
+
+/// The root may have another libc, so a dynamically linked agent brings its own.
+pub(super) fn command_line(has_loader: bool, umask: u32, variables: &[String]) -> Vec<String> {
+    let loader = [format!("{DIRECTORY}/{LOADER}"), "--library-path".into(), DIRECTORY.into()];
+    let agent = [format!("{DIRECTORY}/{PROGRAM}"), umask.to_string()];
+    loader
+        .into_iter()
+        .filter(|_| has_loader)
+        .chain(agent)
+        .chain(variables.iter().cloned())
+        .collect()
+}
+
+pub(in crate::tier) fn serve_if_asked(name: &OsStr) {
+    if Path::new(name).strip_prefix(DIRECTORY) != Ok(Path::new(PROGRAM)) {
+        return;
+    }
+    sys::kernel::assume_gvisor();
+    if let Err(error) = serve() {
+        // This is runsc's log.
+        let _ = rustix::io::write(stderr(), format!("the agent failed: {error}\n").as_bytes());
+        sys::process::exit(FAILURE_STATUS.into())
+    }
+    sys::process::exit(0)
+}
+
+fn serve() -> io::Result<()> {
+    let mask = env::args().nth(1).and_then(|mask| mask.parse().ok());
+    umask(Mode::from_bits_truncate(mask.ok_or(io::ErrorKind::InvalidInput)?));
+    let line = [stdin().try_clone_to_owned()?, stdout().try_clone_to_owned()?];
+    dup2_stdin(stderr()).and(dup2_stdout(stderr()))?;
+    agent::serve(line, launch, None)
+}
+
+fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
+    let limiter = Limiter::of_tasks_alone(plan);
+    let command = prepare_command(plan)?;
+    let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
+    let Forked::Parent(init) =
+        sys::process::fork_into(libc::CLONE_NEWPID, None).step("create a PID namespace")?
+    else {
+        drop(channel);
+        // Unwinding would run the agent's destructors here.
+        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+        let channel = &inits_channel;
+        confined::serve(channel, || {
+            let confined = confine(plan, command, stdio, expiry, channel)?;
+            match plan.lifetime {
+                None => confined.run(Post::Init, &plan.process.invocation(), channel),
+                Some(_) => confined.dispatch(channel),
+            }
+        })
+    };
+    let prepared = Prepared {
+        plan,
+        limiter,
+        config_locks: ConfigLocks::watch(plan),
+        stranger: None,
+        enforced: Enforced::default(),
+        warnings: Vec::new(),
+    };
+    Ok(Running::new(prepared, init, channel))
+}
+
+fn prepare_command(plan: &Plan) -> Result<Command> {
+    let extras = seccomp::Extras { token: token().step("get random bytes")?, ..Default::default() };
+    let filter = seccomp::for_command(&without_logging(plan.seccomp.clone()), &extras)?;
+    // gVisor counts a task for the real user of its parent. So the agent counts in place of the
+    // command's first process.
+    let cap = u64::from(plan.limits.pids);
+    let mut rlimits = plan.process.rlimits.clone();
+    let asked = rlimits.extract_if(.., |rlimit| rlimit.resource == Resource::Processes).last();
+    let (soft, hard) = asked.map_or((cap, cap), |it| (it.soft.min(cap), it.hard.min(cap)));
+    rlimits.push(Rlimit { resource: Resource::Processes, soft, hard });
+    Ok(Command::new(rlimits, None, filter, &extras).with_real_user(plan.process.user.uid))
+}
+
+/// gVisor has no log for a filter, and would kill for that verdict.
+fn without_logging(mut seccomp: Seccomp) -> Seccomp {
+    if let Some(profile) = &mut seccomp.profile {
+        let rules = profile.rules.iter_mut().map(|rule| &mut rule.verdict);
+        let logged = rules.chain([&mut profile.default]).filter(|it| **it == Verdict::Log);
+        logged.for_each(|verdict| *verdict = Verdict::Allow);
+    }
+    seccomp
+}
+
+fn confine(
+    plan: &Plan,
+    command: Command,
+    stdio: Stdio,
+    expiry: Instant,
+    channel: &Channel,
+) -> Result<Confined> {
+    let variables = env::args().skip(2).collect();
+    sys::process::forget_invocation(c"agentbox-init");
+    sys::process::start_session().step("start a session")?;
+    SigSet::all().thread_set_mask().step("block signals")?;
+    sys::signal::restore_all_defaults().step("reset signal dispositions")?;
+    let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
+    mount("proc", DIRECTORY, "proc", flags, None).step("mount /proc")?;
+    take_ids(plan.process.user).step("map the sandbox's user")?;
+    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
+    keep_capabilities(&plan.process)?;
+    set_no_new_privs(true).step("set no_new_privs")?;
+
+    let window = |path: &Path| open_exact(path).step(format_args!("open {}", path.display()));
+    let scratch = plan.mounts.iter().enumerate();
+    let mut handles = scratch
+        .map(|(index, mount)| Ok((Handle::Scratch(index), window(&mount.target)?)))
+        .collect::<Result<Vec<_>>>()?;
+    handles.push((Handle::Proc, window(DIRECTORY.as_ref())?));
+    let terminal = install_stdio(stdio, &mut handles)?;
+    hand_over(channel, handles)?;
+    rootfs::change_directory(&plan.process.cwd)?;
+    Ok(Confined {
+        command,
+        variables,
+        tracer: None,
+        terminal,
+        socket_requests: None,
+        warnings: Vec::new(),
+        expiry,
+    })
+}
+
+fn take_ids(Ids { uid, gid }: Ids) -> io::Result<()> {
+    let reapers = Uid::from_raw(REAPERS_UID);
+    set_thread_res_uid(reapers, Uid::ROOT, reapers)?;
+    sys::security::unshare(libc::CLONE_NEWUSER)?;
+    let setgroups = Path::new("/proc/self/setgroups");
+    if setgroups.exists() {
+        fs::write(setgroups, "deny")?;
+    }
+    fs::write("/proc/self/uid_map", format!("{uid} 0 1\n"))?;
+    fs::write("/proc/self/gid_map", format!("{gid} 0 1\n"))
+}
+
+/// gVisor need not have secure bits. The bounding set and no_new_privs hold root without them.
+fn keep_capabilities(process: &Process) -> Result<()> {
+    let kept = CapabilitySet::from_bits_retain(process.capabilities.bounding);
+    sys::security::narrow_bounding_set(kept.bits()).step("clear the bounding set")?;
+    set_capabilities(None, CapabilitySets { effective: kept, permitted: kept, inheritable: kept })
+        .step("drop capabilities")?;
+    if process.user.uid == 0 {
+        return Ok(());
+    }
+    kept.iter().try_for_each(|one| configure_capability_in_ambient_set(one, true)).map_err(|_| {
+        Error::setup("this runsc gives capabilities only to root")
+            .with_remedy("add -u 0, or install a newer runsc")
+    })
+}
