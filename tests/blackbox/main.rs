@@ -27,6 +27,7 @@ mod files;
 mod firecracker;
 mod git;
 mod guards;
+mod gvisor;
 mod harness;
 mod images;
 mod kernel;
@@ -81,6 +82,7 @@ fn main() -> ExitCode {
         firecracker::tests(),
         git::tests(),
         guards::tests(),
+        gvisor::tests(),
         images::tests(),
         kernel::tests(),
         learning::tests(),
