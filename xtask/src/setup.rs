@@ -68,6 +68,7 @@ const TEST: &[Need] = &[
     ("zstd", Program("zstd")),
     ("umoci", Program("umoci")),
     ("skopeo", Program("skopeo")),
+    ("runsc", Program("runsc")),
     ("e2fsprogs", Program("debugfs")),
     ("xz-utils", Program("xz")),
     ("docker-registry", Program("docker-registry")),
@@ -97,6 +98,7 @@ const BENCH: &[Need] = &[
     ("time", Program("time")),
     ("runc", Program("runc")),
     ("crun", Program("crun")),
+    ("runsc", Program("runsc")),
     ("busybox-static", Program("busybox")),
 ];
 

@@ -2,6 +2,7 @@
 
 mod account;
 mod changes;
+mod gvisor;
 mod images;
 mod network;
 mod oci;
@@ -43,6 +44,8 @@ enum Suite {
     Firecracker,
     /// Start-up with a copy-on-write workspace of 100,000 files, beside a read-only one
     Changes,
+    /// Start-up on the gvisor tier, beside bare runsc
+    Gvisor,
 }
 
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
@@ -67,6 +70,7 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
                     other => other?,
                 }
             }
+            Suite::Gvisor => gvisor::run(&agentbox, options.rounds.into())?,
             Suite::Oci => {
                 oci::run(&agentbox.with_file_name("agentbox-oci"), options.rounds.into())?
             }
