@@ -93,13 +93,17 @@ impl Bundle {
                 .map_or((Path::new("/"), Treatment::Cached, true), |it| *it);
             let Some(need) = need(mount).filter(|_| target.parent().is_some()) else { continue };
             let executes = !matches!(mount.kind, MountKind::Tmpfs(Tmpfs { exec: false, .. }));
+            // A guard has to follow its file when the host replaces that, as only the host's can.
+            let seals = around == Treatment::Writable
+                && need < Treatment::Writable
+                && mount.as_bind().is_some_and(|bind| !bind.is_guard && bind.source.is_dir());
             let is_empty = !plan.mounts[index + 1..].iter().any(|it| it.target.starts_with(target));
             if let (MountKind::Tmpfs(tmpfs), Treatment::Writable, true) =
                 (&mount.kind, need, is_empty)
             {
                 bundle.mounts.push(in_memory(as_text(target)?, *tmpfs));
                 bundle.scratch.push(mount.clone());
-            } else if need > around || executes != executes_around {
+            } else if need > around || seals || executes != executes_around {
                 let mut options = vec![if need == Treatment::Writable { "rw" } else { "ro" }];
                 options.extend((!executes).then_some("noexec"));
                 let text = as_text(target)?;

@@ -47,6 +47,9 @@ pub(super) const LOADER: &str = "loader";
 /// another user's process.
 const REAPERS_UID: u32 = 65533;
 
+/// The level that has every verdict of a profile.
+const LIBSECCOMP_API: u32 = 3;
+
 /// The root may have another libc, so a dynamically linked agent brings its own.
 pub(super) fn command_line(has_loader: bool, umask: u32, variables: &[String]) -> Vec<String> {
     let loader = [format!("{DIRECTORY}/{LOADER}"), "--library-path".into(), DIRECTORY.into()];
@@ -112,6 +115,8 @@ fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
 
 fn prepare_command(plan: &Plan) -> Result<Command> {
     let extras = seccomp::Extras { token: token().step("get random bytes")?, ..Default::default() };
+    // Otherwise it asks the kernel which verdicts there are, and gVisor does not answer.
+    libseccomp::set_api(LIBSECCOMP_API).map_err(io::Error::other).step("prepare libseccomp")?;
     let filter = seccomp::for_command(&without_logging(plan.seccomp.clone()), &extras)?;
     // gVisor counts a task for the real user of its parent. So the agent counts in place of the
     // command's first process.

@@ -19,11 +19,6 @@ pub(super) fn relations(proc: &OwnedFd, pid: u32) -> Option<(u32, u32)> {
     Some((fields.next()?.parse().ok()?, fields.next()?.parse().ok()?))
 }
 
-pub(super) fn session(proc: &OwnedFd, pid: u32) -> Option<u32> {
-    let stat = read_beneath(proc, format!("{pid}/stat")).ok()?;
-    stat.rsplit(')').next()?.split_whitespace().nth(3)?.parse().ok()
-}
-
 /// Finds the command's processes among the host's. They descend from the warden's one child.
 pub(super) struct Census {
     warden: u32,

@@ -150,8 +150,9 @@ impl Confined {
         self.expiry = Instant::now() + expiry;
         sys::process::start_session().step("start a session")?;
         match set_child_subreaper(Some(getpid())) {
-            // Old versions have no subreapers. The call's processes are then known by their session.
-            Err(rustix::io::Errno::INVAL) if sys::kernel::is_gvisor() => {}
+            Err(rustix::io::Errno::INVAL) if sys::kernel::is_gvisor() => {
+                super::descendants::mark().step("mark the call's processes")?
+            }
             other => other.step("become the call's reaper")?,
         }
         let mut handles = Vec::new();

@@ -21,7 +21,7 @@ pub fn tests() -> Vec<Test> {
 fn command_has_the_plans_identity_and_no_hold_on_the_reaper(world: &World) {
     let script = "echo \"ids: $(id -u):$(id -g) $(ulimit -n) $(umask)\"
         cat /proc/self/status
-        echo \"open:\" $(for fd in $(seq 0 30); do [ ! -e /proc/$$/fd/$fd ] || echo $fd; done)
+        printf open:; for fd in $(seq 0 30); do [ ! -e /proc/$$/fd/$fd ] || printf ' %s' $fd; done; echo
         echo \"visible:\" /proc/[0-9]*
         sleep 9 & kill -KILL $!
         ! kill -KILL 1 && ! kill -STOP 1 && ! head -c 1 /proc/1/mem && exit 7";
@@ -74,7 +74,7 @@ fn memory_limit_allows_for_runsc_and_holds(world: &World) {
     };
     hog("52M", "(head -c 1; sleep 0.2)").ended("exited", 0);
     let report = hog("200M", "sleep 20").ended("out_of_memory", 137);
-    assert_eq!(report.hit_limit("memory", "--memory"), "128m");
+    assert_eq!(report.hit_limit("memory", "--memory"), "--memory 128m");
     let run = exec(world, &["--memory", "16m", "--tmpfs", "/big:size=1g"]);
     let fill = "dd if=/dev/zero of=/big/file bs=1M count=100; sleep 20";
     run.sh(fill).report().ended("out_of_memory", 137);
@@ -86,7 +86,7 @@ fn full_scratch_space_is_named(world: &World) {
     let report = exec(world, &["--tmpfs", "/tmp:size=1m,noexec"]).sh(script).report();
     let errors = report["stderr"].as_str().unwrap();
     assert!(errors.contains("Permission denied") && errors.contains("No space"), "{report}");
-    report.hit_limit("/tmp", "--tmpfs");
+    assert_eq!(report.denial("limit", "/tmp")["fix"], "--tmpfs /tmp:size=2m,noexec");
 }
 
 fn control_c_ends_the_job_and_spares_the_shell(world: &World) {

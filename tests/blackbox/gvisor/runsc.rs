@@ -62,7 +62,7 @@ fn crash_is_not_the_commands_status_and_leaves_nothing(world: &World) {
         let file = world.outside(&format!("reports/{}", victim.len()));
         world.mkdir(&world.outside("reports"));
         let running = exec(world, &["--report", &file]).spawn_until_ready("echo ready; sleep 30");
-        let all = descendants_of(running.pid());
+        let all: Vec<_> = descendants_of(running.pid()).iter().map(|it| it.pid).collect();
         let is_victim = |pid: &&Pid| {
             fs::read(format!("/proc/{pid}/cmdline"))
                 .is_ok_and(|it| it.starts_with(victim.as_bytes()))
