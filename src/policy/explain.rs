@@ -108,6 +108,8 @@ impl<'a> Explainer<'a> {
     }
 
     pub(crate) fn consider(&mut self, attempt: &Attempt) {
+        let translated = self.as_mounts_would_refuse(attempt);
+        let attempt = translated.as_ref().unwrap_or(attempt);
         let path = paths::normalise(&attempt.path);
         let is_named = self.is_named_in_command(&path);
         if !is_named && self.is_probe(&path) {
@@ -138,6 +140,30 @@ impl<'a> Explainer<'a> {
         } else if self.denials.len() < MAX_DISTINCT {
             self.denials.push((found, is_incidental));
         }
+    }
+
+    /// On the process tier every refusal is Landlock's `EACCES`, where mounts have several errors.
+    fn as_mounts_would_refuse(&self, attempt: &Attempt) -> Option<Attempt> {
+        use rustix::{
+            fs::{Access, access},
+            io::Errno,
+        };
+        let scratch = self.plan.setup.scratch.as_ref().filter(|_| attempt.errno == libc::EACCES)?;
+        if attempt.path.starts_with(scratch.tmp()) {
+            let path = paths::rebase(&attempt.path, &scratch.tmp(), "/tmp".as_ref());
+            return Some(Attempt { path, ..*attempt });
+        }
+        let (needed, errno) = match attempt.intent {
+            Intent::Read => (Access::READ_OK, libc::ENOENT),
+            Intent::Execute => (Access::EXEC_OK, libc::ENOENT),
+            _ => (Access::WRITE_OK, libc::EROFS),
+        };
+        // What the file's own mode refuses is not the sandbox's doing.
+        (access(&attempt.path, needed) != Err(Errno::ACCESS)).then(|| Attempt {
+            path: attempt.path.clone(),
+            errno,
+            ..*attempt
+        })
     }
 
     /// Optional files are mentioned only if the command failed and nothing else explains it.

@@ -44,7 +44,7 @@ impl Limiter {
             return Err(Error::setup(
                 "cannot limit processes: no cgroup is writable, and the command would run as root",
             )
-            .with_remedy("call as an ordinary user, or from a workspace that one owns"));
+            .with_remedy("call as an ordinary user, or from a workspace that one owns, or use --tier process"));
         }
         let cpus = plan.limits.cpus;
         if limiter.is_weak(Controller::Cpu) && !cpus.is_whole() {

@@ -225,7 +225,7 @@ impl<'a> Running<'a> {
         // Moving a file away, and making another in its place, detaches nothing and sounds no alarm.
         self.check_mounts()?;
         let is_over = self.watch.sample().step("measure the sandbox")?;
-        if self.watch.is_past_process_cap() {
+        if self.watch.has_overrun() {
             let has_command =
                 |call: &&Option<CallId>| call.is_some() || self.plan.lifetime.is_none();
             self.jobs

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const FIRST_INTERVAL: Duration = Duration::from_millis(4);
+/// That sample looks at each of the host's processes, which a short run should not wait for.
+const FIRST_INTERVAL_ON_HOST: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(250);
 
@@ -78,6 +80,8 @@ struct OnHost {
     /// The bytes in its home and in its `TMPDIR`.
     used: [u64; 2],
     tmp: Option<Tmpfs>,
+    /// Whether `TMPDIR` has grown past its size since the last summary. A later call may clear it out.
+    has_overfilled: bool,
     next_walk: Instant,
 }
 
@@ -88,13 +92,16 @@ impl OnHost {
         let began = Instant::now();
         if let Some(scratch) = plan.setup.scratch.as_ref().filter(|_| self.next_walk <= began) {
             let most = plan.limits.memory.bytes();
-            self.used = [scratch.home(), scratch.tmp()].map(|dir| disk_usage(&dir, most));
+            let used = [scratch.home(), scratch.tmp()].map(|dir| disk_usage(&dir, most));
+            self.has_overfilled |=
+                self.tmp.is_some_and(|tmp| used[1] > tmp.size.bytes().max(self.used[1]));
+            self.used = used;
             self.next_walk = Instant::now() + began.elapsed() * REST;
         }
     }
 
     fn overfull_tmp(&self) -> Option<Tmpfs> {
-        self.tmp.filter(|tmp| self.used[1] > tmp.size.bytes())
+        self.tmp.filter(|_| self.has_overfilled)
     }
 }
 
@@ -157,14 +164,22 @@ impl<'a> Watch<'a> {
             _ => None,
         });
         let census = Census::new(warden);
-        self.on_host = Some(OnHost { census, used: [0; 2], tmp, next_walk: Instant::now() });
-        self.start(crate::sys::fs::open_exact("/proc".as_ref())?);
+        self.on_host = Some(OnHost {
+            census,
+            used: [0; 2],
+            tmp,
+            has_overfilled: false,
+            next_walk: Instant::now(),
+        });
+        self.proc = Some(crate::sys::fs::open_exact("/proc".as_ref())?);
+        self.next = Some(Instant::now() + FIRST_INTERVAL_ON_HOST);
         Ok(())
     }
 
-    /// Whether it has more processes than it may, where no kernel limit refuses them.
-    pub(super) fn is_past_process_cap(&self) -> bool {
-        self.on_host.is_some() && self.tasks.is_some_and(|tasks| tasks.last > tasks.limit)
+    /// Whether it has more processes or temporary files than it may, where the kernel refuses none.
+    pub(super) fn has_overrun(&self) -> bool {
+        let is_crowded = self.tasks.is_some_and(|tasks| tasks.last > tasks.limit);
+        self.on_host.as_ref().is_some_and(|host| is_crowded || host.has_overfilled)
     }
 
     pub(super) fn pause(&mut self) {
@@ -181,6 +196,7 @@ impl<'a> Watch<'a> {
     pub(super) fn forget_peaks(&mut self) {
         let scratch = self.scratch.iter_mut().map(|scratch| &mut scratch.used);
         scratch.chain(&mut self.tasks).for_each(|gauge| gauge.peak = 0);
+        self.on_host.iter_mut().for_each(|host| host.has_overfilled = false);
     }
 
     pub(super) fn next_sample(&self) -> Option<Instant> {
@@ -197,7 +213,7 @@ impl<'a> Watch<'a> {
         if let Some(host) = &mut self.on_host {
             host.walk(self.plan);
             in_scratch += host.used.iter().sum::<u64>();
-            is_over = in_scratch > self.plan.limits.memory.bytes() || host.overfull_tmp().is_some();
+            is_over = in_scratch > self.plan.limits.memory.bytes();
         }
         let Some(proc) = &self.proc else { return Ok(false) };
         let pids = match &mut self.on_host {

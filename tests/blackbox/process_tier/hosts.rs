@@ -8,6 +8,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         test!(no_user_namespace_is_left).locally(&[User]),
         test!(a_filter_refuses_namespaces).locally(&[User]),
+        test!(parts_of_proc_are_masked).needs_root().locally(&[User]),
         test!(root_in_a_default_container).locally(&[Root]),
         test!(apparmor_restricts_user_namespaces)
             .needs_root()
@@ -46,13 +47,18 @@ fn a_filter_refuses_namespaces(world: &World) {
     );
 }
 
+fn parts_of_proc_are_masked(world: &World) {
+    let masked = |run| Run::after_mounting(run, "mount --bind /dev/null /proc/version");
+    only_the_process_tier_works(world, masked, &["/proc", "masked"]);
+}
+
 /// Docker's capabilities, its masks in `/proc`, and no writable cgroup.
 fn root_in_a_default_container(world: &World) {
     let capabilities = "--bounding-set=-all,+chown,+dac_override,+fowner,+fsetid,+kill,+setgid,\
         +setuid,+setpcap,+net_bind_service,+net_raw,+sys_chroot,+mknod,+audit_write,+setfcap";
     let mounts = "mount --bind /dev/null /proc/version; mount -t tmpfs -o ro none /sys/fs/cgroup";
     let container = |run| Run::after_mounting(run, mounts).through(&["setpriv", capabilities]);
-    only_the_process_tier_works(world, container, &["/proc", "masked"]);
+    only_the_process_tier_works(world, container, &["no cgroup is writable"]);
 
     let script = "echo x > new; chmod 600 new";
     let report =

@@ -118,5 +118,5 @@ fn scratch_space_is_bounded(world: &World) {
         exec(world, &["--tmpfs", "/tmp:size=1m"]).sh(&script).report()
     };
     fill(500_000, "0.2").ended("exited", 0);
-    fill(2_000_000, "20").ended("out_of_memory", 137).denial("limit", "/tmp");
+    fill(2_000_000, "20").ended("signaled", 137).denial("limit", "/tmp");
 }

@@ -106,4 +106,7 @@ fn explain_names_a_refused_read(world: &World) {
     let read = || exec(world, &["--explain"]).command(&["cat", &canary]);
     let report = read().report().ended("exited", 1);
     read().fixed_by(report.denial("file", &canary)).succeeds();
+
+    let report = exec(world, &["--explain"]).sh("echo x > new").report();
+    assert_eq!(report.denial("file", &world.path("new"))["fix"], "--workspace rw");
 }

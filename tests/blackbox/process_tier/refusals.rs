@@ -16,7 +16,7 @@ fn what_takes_a_namespace_is_refused(world: &World) {
     for (options, word) in [
         ("--workspace cow", "cow"),
         ("--tmpfs /data", "--tmpfs"),
-        ("-v sub:/data", "-v"),
+        ("-v ./sub:/data", "-v"),
         ("-u 7", "--user"),
         ("--hostname box", "--hostname"),
         ("--cap-add CHOWN", "--cap-add"),
