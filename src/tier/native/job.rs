@@ -1,6 +1,7 @@
 //! The supervisor's hold on one reaper and its command: those of a whole run, or of one call.
 
 use std::{
+    cell::Cell,
     io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
@@ -43,6 +44,8 @@ pub(super) struct Job<'a> {
     terminal: Option<OwnedFd>,
     pub usage: Usage,
     pub end: Option<End>,
+    /// Whether the supervisor has ordered its end.
+    pub is_doomed: Cell<bool>,
     pub warnings: Vec<String>,
     /// Whether the result has been given, so that what is left runs in the background.
     pub is_concluded: bool,
@@ -63,6 +66,7 @@ impl<'a> Job<'a> {
             terminal: None,
             usage: Usage::default(),
             end: None,
+            is_doomed: Cell::new(false),
             warnings: Vec::new(),
             is_concluded: false,
         }

@@ -1,5 +1,7 @@
 //! Chooses what holds each limit: a cgroup, or where none is writable a named weaker mechanism.
 
+use std::time::Duration;
+
 use rustix::process::getrlimit;
 
 use crate::{
@@ -106,18 +108,24 @@ impl Limiter {
 }
 
 /// The limit on CPU time or file size whose signal ended the command, or a shell's last child.
-pub(super) fn rlimit_denial(plan: &Plan, end: End) -> Option<Denial> {
+///
+/// At the hard limit on CPU time that signal is SIGKILL, which counts if as much has been used.
+pub(super) fn rlimit_denial(plan: &Plan, end: End, cpu_time: Duration) -> Option<Denial> {
     let signal = match end {
         End::Signaled(signal) => signal,
         End::Exited(status) => status - 128,
         End::NotExecuted { .. } => return None,
     };
     let (resource, factor, margin) = match signal {
-        libc::SIGXCPU => (Resource::Cpu, 2, 1),
+        libc::SIGXCPU | libc::SIGKILL => (Resource::Cpu, 2, 1),
         libc::SIGXFSZ => (Resource::FileSize, 10, 0),
         _ => return None,
     };
     let limit = plan.process.rlimits.iter().find(|limit| limit.resource == resource)?;
+    // The kernel counts in ticks, which differ a little from the time that it reports.
+    if signal == libc::SIGKILL && cpu_time < Duration::from_secs(limit.hard) / 10 * 9 {
+        return None;
+    }
     let more = limit.soft.max(1).saturating_mul(factor);
     let denial = Denial::new(DenialKind::Limit, resource.to_string(), "limits.ulimits");
     Some(denial.fixed_by("--ulimit", format!("{resource}={more}:{}", more.saturating_add(margin))))

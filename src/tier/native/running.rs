@@ -121,6 +121,9 @@ impl<'a> Running<'a> {
     }
 
     pub(crate) fn order(&self, call: Option<CallId>, order: Order) -> Result<()> {
+        if let (Order::Terminate | Order::Kill, Some(job)) = (order, self.jobs.get(&call)) {
+            job.is_doomed.set(true);
+        }
         match order {
             // The supervisor holds the terminal itself.
             Order::Resize(_) => Ok(()),
@@ -261,6 +264,7 @@ impl<'a> Running<'a> {
         let is_over = self.watch.sample_scratch_alone().step("measure the sandbox")?;
         let counters = self.limiter.cgroups.counters().step("read the cgroup's counters")?;
         self.jobs.values_mut().for_each(|job| job.is_concluded = true);
+        self.jobs.entry(None).and_modify(|job| job.usage.cpu_time = reaped.cpu_time);
         let mut summary = self.summarise(None, command_failed, counters.refused_forks)?;
         if let Err(error) = self.limiter.cgroups.remove() {
             summary.warnings.push(format!(
@@ -282,7 +286,10 @@ impl<'a> Running<'a> {
         let job = self.jobs.get_mut(&call).ok_or_else(|| Error::runtime("no such call"))?;
         job.is_concluded = true;
         let (usage, mut warnings) = (job.usage, take(&mut job.warnings));
-        let by_rlimit = job.end.and_then(|end| rlimit_denial(self.plan, end));
+        let by_rlimit = job
+            .end
+            .filter(|_| !job.is_doomed.get())
+            .and_then(|end| rlimit_denial(self.plan, end, usage.cpu_time));
         let explained = job.take_explained(failed);
         let concluded = self.jobs.values_mut().filter(|job| job.is_concluded);
         let mut denials: Vec<Denial> =

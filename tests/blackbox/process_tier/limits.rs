@@ -108,8 +108,13 @@ fn cpu_time_and_file_size_are_named(world: &World) {
     let report = write().report();
     write().fixed_by(report.denial("limit", "fsize")).works();
 
-    let report = exec(world, &["--ulimit", "cpu=1:2"]).sh("while :; do :; done").report();
-    assert_eq!(report.ended("signaled", 152).denial("limit", "cpu")["fix"], "--ulimit cpu=2:3");
+    let spin = |limit| exec(world, &["--ulimit", limit]).sh("while :; do :; done").report();
+    let report = if world.caller == Root {
+        spin("cpu=1:2").ended("signaled", 152)
+    } else {
+        spin("cpu=1").ended("signaled", 137)
+    };
+    assert_eq!(report.denial("limit", "cpu")["fix"], "--ulimit cpu=2:3");
 }
 
 fn scratch_space_is_bounded(world: &World) {
