@@ -57,7 +57,7 @@ const CASES: &[Case] = cases! {
     files::writable_workspace, "`--workspace rw`", None;
     files::writable_path, "`--rw`", Some((Firecracker, "--rw ../outside"));
     files::copy_on_write, "`--workspace cow`", Some((Process, "--workspace cow"));
-    files::hidden, "`--hide` beneath a grant", Some((Process, "--hide hidden"));
+    files::hidden, "`--hide` beneath any grant", Some((Process, "--workspace rw --hide hidden"));
     files::host_root, "The host's own programs as the root", Some((Firecracker, ""));
     files::tools_root, "`--tools` or an image as the root", Some((Process, "--tools busybox"));
     network::none, "Network `none`", None;
