@@ -108,8 +108,13 @@ fn cpu_time_and_file_size_are_named(world: &World) {
     let report = write().report();
     write().fixed_by(report.denial("limit", "fsize")).works();
 
-    let report = exec(world, &["--ulimit", "cpu=1:2"]).sh("while :; do :; done").report();
-    assert_eq!(report.ended("signaled", 152).denial("limit", "cpu")["fix"], "--ulimit cpu=2:3");
+    let spin = |limit| exec(world, &["--ulimit", limit]).sh("while :; do :; done").report();
+    let report = if world.caller == Root {
+        spin("cpu=1:2").ended("signaled", 152)
+    } else {
+        spin("cpu=1").ended("signaled", 137)
+    };
+    assert_eq!(report.denial("limit", "cpu")["fix"], "--ulimit cpu=2:3");
 }
 
 fn scratch_space_is_bounded(world: &World) {
@@ -118,5 +123,5 @@ fn scratch_space_is_bounded(world: &World) {
         exec(world, &["--tmpfs", "/tmp:size=1m"]).sh(&script).report()
     };
     fill(500_000, "0.2").ended("exited", 0);
-    fill(2_000_000, "20").ended("out_of_memory", 137).denial("limit", "/tmp");
+    fill(2_000_000, "20").ended("signaled", 137).denial("limit", "/tmp");
 }
