@@ -252,7 +252,7 @@ impl Launcher for Steps<'_> {
             sys::fs::write_beneath(&stage.proc, "sys/net/ipv4/ip_unprivileged_port_start", "0")
                 .step("open the low ports")?;
         }
-        if sentry::posts(plan).next().is_some() {
+        if sentry::is_needed(plan) {
             let fds = Sentry::open_handles(&root.proc, root.empty)
                 .step("open the sandbox's namespaces")?;
             self.channel

@@ -24,7 +24,11 @@ pub(super) fn choose(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -
         return Ok(user(Role::Caller, caller));
     }
     let grants = || plan.mounts.iter().filter_map(Mount::as_bind).filter(|it| it.owner.is_some());
-    let out_of_reach = |ids| grants().find(|bind| bind.needs_owner && !can_use(bind, ids));
+    // Running as root is too high a price for reading, which `chmod` can allow.
+    let matters =
+        |bind: &Bind| bind.is_writable() || bind.owner.is_some_and(|owner| owner.uid != 0);
+    let out_of_reach =
+        |ids| grants().find(|bind| bind.needs_owner && matters(bind) && !can_use(bind, ids));
     let chosen = match out_of_reach(NOBODY) {
         None => user(Role::Unprivileged, NOBODY),
         Some(bind) => {
