@@ -66,8 +66,18 @@ pub(crate) fn scratch() -> PathBuf {
         };
         is_usable.then_some(dir)
     };
-    let found = ["/var/tmp", "/tmp", "/dev/shm"].into_iter().find_map(usable);
+    // On a disk, making and removing a few directories can take as long as the rest of a run.
+    let in_memory = Some("/dev/shm").filter(|dir| can_hold_a_build(dir));
+    let found = in_memory.into_iter().chain(["/var/tmp", "/tmp", "/dev/shm"]).find_map(usable);
     found.unwrap_or_else(|| Path::new("/tmp").join(name))
+}
+
+fn can_hold_a_build(dir: &str) -> bool {
+    const ENOUGH: u64 = 4 << 30;
+    rustix::fs::statvfs(dir).is_ok_and(|fs| {
+        fs.f_blocks.saturating_mul(fs.f_frsize) >= ENOUGH
+            && !fs.f_flag.contains(rustix::fs::StatVfsMountFlags::NOEXEC)
+    })
 }
 
 fn is_writable(dir: &Path) -> bool {
@@ -76,14 +86,7 @@ fn is_writable(dir: &Path) -> bool {
 
 /// Every directory of agentbox's own, which no sandbox may see.
 pub(crate) fn all(host: &Host) -> [PathBuf; 6] {
-    [
-        config(host),
-        runtime(),
-        scratch(),
-        state(host),
-        data(host),
-        cache(host),
-    ]
+    [config(host), runtime(), scratch(), state(host), data(host), cache(host)]
 }
 
 pub(crate) fn create_private(dir: &Path) -> io::Result<()> {
