@@ -126,6 +126,11 @@ fn root_runs_as_nobody_or_says_who(world: &World) {
     assert_eq!(report.stdout(), "65534\n65534\n");
     assert_eq!(report["enforced"]["user"], "unprivileged");
 
+    world.chmod("", 0o700);
+    let report = run("ro");
+    assert_eq!(report.stdout(), "65534\n65534\n");
+    report.warned_of("cannot read");
+
     let report = run("rw");
     assert_eq!(report.stdout(), "0\n0\n");
     report.warned_of("runs as root, with no capabilities");
