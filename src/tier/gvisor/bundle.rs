@@ -7,7 +7,11 @@ use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use serde_json::{Value, json};
 
-use super::{guest, runsc::Reach, stage};
+use super::{
+    guest,
+    runsc::{Reach, Runsc},
+    stage,
+};
 use crate::{
     error::{Error, Result},
     host::own_program::OwnProgram,
@@ -69,12 +73,12 @@ fn as_text(path: &Path) -> Result<&str> {
 }
 
 impl Bundle {
-    pub(super) fn new(plan: &Plan, program: &OwnProgram) -> Result<Self> {
+    pub(super) fn new(plan: &Plan, runsc: &Runsc, program: &OwnProgram) -> Result<Self> {
         let is_socket = |path: &Path| path.metadata().is_ok_and(|it| it.file_type().is_socket());
         let mut binds = plan.mounts.iter().filter_map(Mount::as_bind);
         let mut bundle = Self {
             reach: Reach {
-                network: plan.network.needs_gateway(),
+                network: plan.network.needs_gateway() && runsc.can_use_hosts_network(),
                 sockets: binds.any(|bind| bind.is_writable() && is_socket(&bind.source)),
             },
             scratch: Vec::new(),

@@ -20,6 +20,7 @@ use rustix::{
 use crate::{
     confine::{command::Command, rootfs},
     error::{Error, Result, Step},
+    net,
     plan::{Ids, Plan, Process, Resource, Rlimit, Seccomp, filter::Verdict},
     report::{Enforced, FAILURE_STATUS},
     seccomp,
@@ -145,7 +146,8 @@ fn confine(
     expiry: Instant,
     channel: &Channel,
 ) -> Result<Confined> {
-    let variables = env::args().skip(2).collect();
+    let doors = net::inside::open(&plan.network, plan.strict)?;
+    let variables = env::args().skip(2).chain(doors.variables).collect();
     sys::process::forget_invocation(c"agentbox-init");
     sys::process::start_session().step("start a session")?;
     SigSet::all().thread_set_mask().step("block signals")?;
@@ -163,6 +165,7 @@ fn confine(
         .map(|(index, mount)| Ok((Handle::Scratch(index), window(&mount.target)?)))
         .collect::<Result<Vec<_>>>()?;
     handles.push((Handle::Proc, window(DIRECTORY.as_ref())?));
+    handles.extend(doors.sockets.into_iter().map(|(door, fd)| (Handle::Door(door), fd)));
     let terminal = install_stdio(stdio, &mut handles)?;
     hand_over(channel, handles)?;
     rootfs::change_directory(&plan.process.cwd)?;
@@ -171,7 +174,7 @@ fn confine(
         variables,
         tracer: None,
         terminal,
-        socket_requests: None,
+        socket_requests: doors.requests,
         warnings: Vec::new(),
         expiry,
     })

@@ -247,7 +247,9 @@ impl Launcher for Steps<'_> {
         self.warnings.append(&mut root.warnings);
         let entered = self.network.take().map_or(Ok(()), PendingNetwork::enter);
         entered.map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, procfs))?;
-        self.doors = net::inside::open(&plan.network, plan.strict)?;
+        if self.bundle.reach.network {
+            self.doors = net::inside::open(&plan.network, plan.strict)?;
+        }
         if plan.process.capabilities.bounding & CapabilitySet::NET_BIND_SERVICE.bits() != 0 {
             sys::fs::write_beneath(&stage.proc, "sys/net/ipv4/ip_unprivileged_port_start", "0")
                 .step("open the low ports")?;

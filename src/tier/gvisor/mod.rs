@@ -27,6 +27,7 @@ use super::{
 use crate::{
     error::{Error, Result, Step},
     host::{Host, own_program},
+    net::Door,
     plan::{Capabilities, Plan, filter::Verdict},
     report::Enforced,
 };
@@ -41,10 +42,22 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     let warnings = check(plan)?;
     let runsc = Runsc::find(&Host::observe())?;
     let program = own_program::files()?;
-    let bundle = Bundle::new(plan, &program)?;
+    let bundle = Bundle::new(plan, &runsc, &program)?;
+    let has_own_stack = !bundle.reach.network;
+    let needs_variables = has_own_stack && plan.network.is_on();
+    if needs_variables && plan.strict {
+        return Err(Error::setup(
+            "--strict: this runsc reaches the gateway only by proxy variables",
+        )
+        .with_remedy("install a newer runsc, or drop --strict"));
+    }
     let mut blueprint = Blueprint::of(plan);
     blueprint.mounts = bundle.scratch.clone();
+    if !has_own_stack {
+        blueprint.leave_doors_to_the_host();
+    }
     let gvisor = Gvisor {
+        gateway: Door::Proxy.mechanism().filter(|_| needs_variables),
         runtime: runsc.describe(bundle.reach),
         seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" },
         host_sockets: if bundle.reach.sockets { "mounts" } else { "gvisor" },
@@ -55,7 +68,9 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     ioctl_fionbio(&log, true).step("create the pipes to runsc")?;
     let runtime = jail::launch(plan, &runsc, &program, &bundle, [input, output, errors], expiry)?;
     let (machine, line) = (Machine::new(runtime, gvisor, log), Line::Open([from_guest, to_guest]));
-    Ok(remote::Running::new(machine, line, blueprint, stdio, expiry)?.warning_of(warnings))
+    let running =
+        remote::Running::new(machine, line, blueprint, stdio, expiry)?.warning_of(warnings);
+    if has_own_stack { running.carrying_connections(plan) } else { Ok(running) }
 }
 
 /// Refuses what gVisor cannot hold, and warns of what it does otherwise.
@@ -90,6 +105,7 @@ fn check(plan: &Plan) -> Result<Vec<String>> {
 
 struct Gvisor {
     runtime: String,
+    gateway: Option<&'static str>,
     seccomp: &'static str,
     host_sockets: &'static str,
 }
@@ -113,6 +129,7 @@ impl Boundary for Gvisor {
             seccomp: self.seccomp.to_owned(),
             host_sockets: self.host_sockets.to_owned(),
             runtime: Some(self.runtime.clone()),
+            gateway: self.gateway.map(str::to_owned).or(outer.gateway),
             ..outer
         }
     }

@@ -154,13 +154,21 @@ impl Runsc {
         host::paths::real(&self.path.with_file_name("gvisor-bin")).ok().filter(|dir| dir.is_dir())
     }
 
+    /// In 2022, a blocking `read` of one of the host's sockets did not block. directfs is younger.
+    pub(super) fn can_use_hosts_network(&self) -> bool {
+        self.features.flags.contains("directfs")
+    }
+
     fn platform(&self) -> &'static str {
         if self.features.has_systrap { "systrap" } else { "ptrace" }
     }
 
     pub(super) fn describe(&self, reach: Reach) -> String {
-        let network =
-            if reach.network { "host networking in a private namespace" } else { "no network" };
+        let network = if reach.network {
+            "host networking in a private namespace"
+        } else {
+            "its own network stack"
+        };
         format!("runsc {}, {}, {network}", self.features.release, self.platform())
     }
 

@@ -138,6 +138,12 @@ impl Blueprint {
         }
     }
 
+    /// For a guest whose sockets are the host's.
+    pub(in crate::tier) fn leave_doors_to_the_host(&mut self) {
+        let Network { level, host_ports, publish, .. } = Network::default();
+        (self.level, self.host_ports, self.publish) = (level, host_ports, publish);
+    }
+
     pub(super) fn into_plan(self) -> Result<Plan> {
         let Invocation { args, env, cwd } = self.invocation;
         let capabilities = Capabilities::uniform(self.capabilities);

@@ -124,6 +124,11 @@ impl<'a> Running<'a> {
             self.importer = Some(Importer::new(&upper, owner, room).step("open the change set")?);
             launch.earlier_changes = Some(Exporter::new(&upper).step("read the change set")?);
         }
+        self.carrying_connections(plan)
+    }
+
+    /// For a guest that has a network stack of its own.
+    pub(in crate::tier) fn carrying_connections(mut self, plan: &Plan) -> Result<Self> {
         if plan.network.needs_gateway() {
             let (ours, gateways) = Channel::pair().step("create a socket pair")?;
             ours.bound_waits(Duration::from_secs(1)).step("create a socket pair")?;

@@ -121,5 +121,4 @@ fn proxy_variables_reach_the_command_without_nftables(world: &World) {
     let report = run.command(&["printenv", "https_proxy"]).report().ended("exited", 0);
     assert!(report.stdout().starts_with("http://127.0.0.1:"), "{report}");
     assert_eq!(report["enforced"]["gateway"], "proxy-variables");
-    assert!(report["enforced"]["runtime"].as_str().unwrap().contains("host networking"));
 }
