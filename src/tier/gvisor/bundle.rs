@@ -47,8 +47,14 @@ enum Treatment {
     Writable,
 }
 
+fn is_socket(path: &Path) -> bool {
+    path.metadata().is_ok_and(|meta| meta.file_type().is_socket())
+}
+
 fn need(mount: &Mount) -> Option<Treatment> {
     match &mount.kind {
+        // The gofer cannot serve one as a mount, and does through its directory.
+        MountKind::Bind(bind) if is_socket(&bind.source) => None,
         MountKind::Bind(bind) if bind.access != Access::ReadOnly => Some(Treatment::Writable),
         MountKind::Bind(bind) if bind.owner.is_some() => Some(Treatment::Shared),
         MountKind::Bind(bind) if bind.source.starts_with("/sys") => None,
@@ -74,7 +80,6 @@ fn as_text(path: &Path) -> Result<&str> {
 
 impl Bundle {
     pub(super) fn new(plan: &Plan, runsc: &Runsc, program: &OwnProgram) -> Result<Self> {
-        let is_socket = |path: &Path| path.metadata().is_ok_and(|it| it.file_type().is_socket());
         let mut binds = plan.mounts.iter().filter_map(Mount::as_bind);
         let mut bundle = Self {
             reach: Reach {
