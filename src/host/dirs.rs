@@ -76,14 +76,7 @@ fn is_writable(dir: &Path) -> bool {
 
 /// Every directory of agentbox's own, which no sandbox may see.
 pub(crate) fn all(host: &Host) -> [PathBuf; 6] {
-    [
-        config(host),
-        runtime(),
-        scratch(),
-        state(host),
-        data(host),
-        cache(host),
-    ]
+    [config(host), runtime(), scratch(), state(host), data(host), cache(host)]
 }
 
 pub(crate) fn create_private(dir: &Path) -> io::Result<()> {

@@ -189,6 +189,7 @@ fn outer_plan(plan: &Plan, runsc: &Runsc, program: &OwnProgram, bundle: &Bundle)
         namespaces: plan.namespaces.clone(),
         mounts: [plan.mounts.clone(), stage::programs(runsc, program)?].concat(),
         recording: plan.recording.clone(),
+        hidden: plan.hidden.clone(),
         ..Plan::bare(process, limits)
     })
 }
@@ -254,7 +255,7 @@ impl Launcher for Steps<'_> {
             sys::fs::write_beneath(&stage.proc, "sys/net/ipv4/ip_unprivileged_port_start", "0")
                 .step("open the low ports")?;
         }
-        if sentry::posts(plan).next().is_some() {
+        if sentry::is_needed(plan) {
             let fds = Sentry::open_handles(&root.proc, root.empty)
                 .step("open the sandbox's namespaces")?;
             self.channel

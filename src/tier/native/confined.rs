@@ -109,8 +109,9 @@ impl Confined {
                 Some(_) => Tracer::adopt(pid).step("trace the command, as --explain must")?,
                 None => privileges::drop_remaining()?,
             }
-            let mut reaper =
-                Reaper::new(post, channel, requests, self.expiry)?.of(pid, self.tracer).at(self.terminal.as_ref().map(AsFd::as_fd));
+            let mut reaper = Reaper::new(post, channel, requests, self.expiry)?
+                .of(pid, self.tracer)
+                .at(self.terminal.as_ref().map(AsFd::as_fd));
             sys::security::load_filter(&seccomp::for_reaper(duties).to_bytes())
                 .step("confine the reaper")?;
             loop {

@@ -15,7 +15,8 @@ pub(crate) fn signal(signal: i32) -> io::Result<()> {
         // Any process can exit while it is being read.
         if let Some((parent, _)) = census::relations(&proc, pid) {
             // An orphan is ours too, on a kernel that has given it to PID 1.
-            let is_stray = parent == 1 && pid != own && mark.is_some() && mark_of(&proc, pid) == mark;
+            let is_stray =
+                parent == 1 && pid != own && mark.is_some() && mark_of(&proc, pid) == mark;
             let parent = if is_stray { own } else { parent };
             children.entry(parent).or_default().push(pid);
         }

@@ -16,7 +16,8 @@ pub(super) fn take_signals(terminal: impl AsFd, typed: &mut Vec<u8>) -> Vec<i32>
     let Some(modes) = modes else { return Vec::new() };
     let mut signals = Vec::new();
     typed.retain(|&byte| {
-        let key = KEYS.iter().find(|(key, _)| byte != DISABLED && modes.special_codes[*key] == byte);
+        let key =
+            KEYS.iter().find(|(key, _)| byte != DISABLED && modes.special_codes[*key] == byte);
         signals.extend(key.map(|(_, signal)| signal));
         key.is_none()
     });
