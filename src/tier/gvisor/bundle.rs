@@ -7,7 +7,11 @@ use std::{os::unix::fs::FileTypeExt, path::Path};
 
 use serde_json::{Value, json};
 
-use super::{guest, runsc::Reach, stage};
+use super::{
+    guest,
+    runsc::{Reach, Runsc},
+    stage,
+};
 use crate::{
     error::{Error, Result},
     host::own_program::OwnProgram,
@@ -43,8 +47,14 @@ enum Treatment {
     Writable,
 }
 
+fn is_socket(path: &Path) -> bool {
+    path.metadata().is_ok_and(|meta| meta.file_type().is_socket())
+}
+
 fn need(mount: &Mount) -> Option<Treatment> {
     match &mount.kind {
+        // The gofer cannot serve one as a mount, and does through its directory.
+        MountKind::Bind(bind) if is_socket(&bind.source) => None,
         MountKind::Bind(bind) if bind.access != Access::ReadOnly => Some(Treatment::Writable),
         MountKind::Bind(bind) if bind.owner.is_some() => Some(Treatment::Shared),
         MountKind::Bind(bind) if bind.source.starts_with("/sys") => None,
@@ -69,12 +79,11 @@ fn as_text(path: &Path) -> Result<&str> {
 }
 
 impl Bundle {
-    pub(super) fn new(plan: &Plan, program: &OwnProgram) -> Result<Self> {
-        let is_socket = |path: &Path| path.metadata().is_ok_and(|it| it.file_type().is_socket());
+    pub(super) fn new(plan: &Plan, runsc: &Runsc, program: &OwnProgram) -> Result<Self> {
         let mut binds = plan.mounts.iter().filter_map(Mount::as_bind);
         let mut bundle = Self {
             reach: Reach {
-                network: plan.network.needs_gateway(),
+                network: plan.network.needs_gateway() && runsc.can_use_hosts_network(),
                 sockets: binds.any(|bind| bind.is_writable() && is_socket(&bind.source)),
             },
             scratch: Vec::new(),
