@@ -92,7 +92,7 @@ pub struct Report {
 }
 
 /// The mechanism that really held each layer of the sandbox.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Enforced {
     /// `cgroup-v2`, `cgroup-v1`, or `watch`: the supervisor samples real use.

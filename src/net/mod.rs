@@ -43,7 +43,7 @@ use std::{
 use rustix::net::{getsockname, sockopt};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::{handle::Gateway, ports::LOOPBACKS};
+pub(crate) use self::{handle::Gateway, ports::LOOPBACKS, stub::is_stand_in};
 
 /// The sandbox's own address, and the first of a /16 of stand-ins. No real host is in 240.0.0.0/4.
 const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(240, 240, 0, 1);

@@ -43,7 +43,7 @@ const QUERY_BURST: u32 = 500;
 /// Without EDNS, which we do not offer.
 const MAX_DATAGRAM: usize = 512;
 
-pub(super) fn is_stand_in(address: IpAddr) -> bool {
+pub(crate) fn is_stand_in(address: IpAddr) -> bool {
     matches!(address, IpAddr::V4(address) if address.octets()[..2] == OWN_ADDRESS.octets()[..2])
 }
 

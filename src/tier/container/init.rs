@@ -21,7 +21,7 @@ use crate::{
     },
     error::{Error, Result, Step},
     net::{self, inside::Doors},
-    plan::{Namespace, Plan},
+    plan::{Ids, Namespace, Plan},
     sys::{self, channel::Channel, net::PendingNetwork},
     tier::{
         Stdio,
@@ -36,7 +36,7 @@ use crate::{
     },
 };
 
-const NETWORK_STEP: &str = "create a network namespace";
+pub(in crate::tier) const NETWORK_STEP: &str = "create a network namespace";
 const TITLE: &std::ffi::CStr = c"agentbox-init";
 
 pub(super) struct Init<'a> {
@@ -115,20 +115,7 @@ struct Steps<'a> {
 
 impl Launcher for Steps<'_> {
     fn settle_in(&mut self, procfs: &Procfs) -> Result<()> {
-        self.cgroups.join()?;
-        let inside = self.plan.process.user;
-        if self.user.is_mapped_by_parent() {
-            let Some(ToInit::Mapped) = self.channel.receive().step("reach the supervisor")? else {
-                return Err(Error::setup("the supervisor did not map the sandbox's user"));
-            };
-        } else {
-            let mapped = self.user.map(inside, None, procfs);
-            mapped.map_err(|cause| namespaces::refusal("map the sandbox's user", cause, procfs))?;
-        }
-        self.user.assume(inside)?;
-        sys::process::forget_invocation(TITLE);
-        // A change of ids has disarmed it.
-        die_with_supervisor(self.channel)
+        settle_in(self.cgroups, &self.user, self.plan.process.user, self.channel, procfs)
     }
 
     fn enter_root(&mut self, procfs: &Procfs, rules: &mut Rules) -> Result<()> {
@@ -146,15 +133,48 @@ impl Launcher for Steps<'_> {
     }
 }
 
-/// The descriptors through which the supervisor will watch the root.
-fn open_windows(plan: &Plan, root: Rootfs, channel: &Channel) -> Result<Vec<(Handle, OwnedFd)>> {
+/// Joins the cgroups, and becomes `user`, as `inside`.
+pub(in crate::tier) fn settle_in(
+    cgroups: &Cgroups,
+    user: &HostUser,
+    inside: Ids,
+    channel: &Channel,
+    procfs: &Procfs,
+) -> Result<()> {
+    cgroups.join()?;
+    if user.is_mapped_by_parent() {
+        let Some(ToInit::Mapped) = channel.receive().step("reach the supervisor")? else {
+            return Err(Error::setup("the supervisor did not map the sandbox's user"));
+        };
+    } else {
+        let mapped = user.map(inside, None, procfs);
+        mapped.map_err(|cause| namespaces::refusal("map the sandbox's user", cause, procfs))?;
+    }
+    user.assume(inside)?;
+    sys::process::forget_invocation(TITLE);
+    // A change of ids has disarmed it.
+    die_with_supervisor(channel)
+}
+
+/// Gives the supervisor what it needs to keep guards and masks in place, if there are any.
+pub(in crate::tier) fn post_sentry(
+    plan: &Plan,
+    proc: &OwnedFd,
+    empty: OwnedFd,
+    channel: &Channel,
+) -> Result<()> {
     if sentry::is_needed(plan) {
-        let fds =
-            Sentry::open_handles(&root.proc, root.empty).step("open the sandbox's namespaces")?;
+        let fds = Sentry::open_handles(proc, empty).step("open the sandbox's namespaces")?;
         channel
             .send_with(&FromInit::Sentry, &fds.each_ref().map(AsFd::as_fd))
             .step("reach the supervisor")?;
     }
+    Ok(())
+}
+
+/// The descriptors through which the supervisor will watch the root.
+fn open_windows(plan: &Plan, root: Rootfs, channel: &Channel) -> Result<Vec<(Handle, OwnedFd)>> {
+    post_sentry(plan, &root.proc, root.empty, channel)?;
     let mut handles: Vec<_> =
         root.scratch.into_iter().map(|(index, fd)| (Handle::Scratch(index), fd)).collect();
     match sys::fs::open_beneath(&root.proc, "sysvipc/shm", OFlags::RDONLY) {

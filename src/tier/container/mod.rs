@@ -1,6 +1,6 @@
 //! The container tier: namespaces, a private root, cgroups, Landlock and seccomp on the host's kernel.
 
-mod init;
+pub(super) mod init;
 
 use std::time::Instant;
 

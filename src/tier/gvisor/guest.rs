@@ -18,15 +18,15 @@ use rustix::{
 };
 
 use crate::{
-    confine::{command::Command, rootfs},
+    confine::{command::Command, identity::Role, landlock::Abi, rootfs},
     error::{Error, Result, Step},
     net,
     plan::{Ids, Plan, Process, Resource, Rlimit, Seccomp, filter::Verdict},
-    report::{Enforced, FAILURE_STATUS},
+    report::FAILURE_STATUS,
     seccomp,
     sys::{self, channel::Channel, fs::open_exact, process::Forked, security::token},
     tier::{
-        Stdio,
+        Stdio, container,
         native::{
             Prepared, Running,
             config_locks::ConfigLocks,
@@ -86,6 +86,7 @@ fn serve() -> io::Result<()> {
 
 fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
     let limiter = Limiter::of_tasks_alone(plan);
+    let enforced = container::enforced(plan, &limiter, Abi(0), Role::Caller);
     let command = prepare_command(plan)?;
     let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
     let Forked::Parent(init) =
@@ -108,7 +109,7 @@ fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
         limiter,
         config_locks: ConfigLocks::watch(plan),
         stranger: None,
-        enforced: Enforced::default(),
+        enforced,
         warnings: Vec::new(),
     };
     Ok(Running::new(prepared, init, channel))

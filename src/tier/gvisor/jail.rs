@@ -4,12 +4,7 @@
 //! no filter, since runsc has to mount and trace. A second user namespace, to which runsc's
 //! capabilities are confined, locks the mounts and the network's rules.
 
-use std::{
-    io,
-    os::fd::{AsFd, OwnedFd},
-    path::Path,
-    time::Instant,
-};
+use std::{io, os::fd::OwnedFd, path::Path, time::Instant};
 
 use rustix::{
     fs::Mode,
@@ -24,7 +19,7 @@ use super::{
 };
 use crate::{
     confine::{
-        cgroup::{self, Cgroups, Controller},
+        cgroup::{self, Cgroups},
         command::Command,
         entry::{self, Launcher},
         identity::{self, HostUser},
@@ -33,7 +28,7 @@ use crate::{
         procfs::Procfs,
         rootfs,
     },
-    error::{Error, Result, Step},
+    error::{Result, Step},
     host::own_program::OwnProgram,
     net::{self, inside::Doors},
     plan::{
@@ -41,20 +36,22 @@ use crate::{
         setup::{Attributes, Login},
     },
     policy::values::Count,
-    report::Enforced,
     seccomp,
     sys::{self, channel::Channel, net::PendingNetwork, process::Forked},
     tier::{
         Stdio,
+        container::{
+            self,
+            init::{NETWORK_STEP, post_sentry, settle_in},
+        },
         native::{
             Prepared, Running,
             config_locks::ConfigLocks,
             confined::{self, Confined, install_stdio},
             die_with_supervisor, give_pipes,
             limits::Limiter,
-            protocol::{FromInit, Handle, ToInit, hand_over},
+            protocol::{Handle, ToInit, hand_over},
             reaper::Post,
-            sentry::{self, Sentry},
         },
     },
 };
@@ -69,7 +66,6 @@ const THREADS_PER_TASK: u32 = 16;
 /// Ours, and those that runsc makes for its kernel and its gofer.
 const USER_NAMESPACES: &str = "4";
 
-const NETWORK_STEP: &str = "create a network namespace";
 const ROOT: Ids = Ids { uid: 0, gid: 0 };
 
 /// Starts runsc, with `pipes` as its stdio.
@@ -91,7 +87,7 @@ pub(super) fn launch<'a>(
         seccomp::Extras { notifies_renames: plan.recording.is_some(), ..Default::default() };
     let filter = seccomp::Program::from_bytes(seccomp::RUNSC);
     let command = Command::new(limiter.rlimits(outer), limiter.cores(), filter, &extras);
-    let enforced = enforced(plan, &limiter, &user);
+    let enforced = container::enforced(plan, &limiter, Abi(0), user.role);
     let stranger = user.is_mapped_by_parent().then_some(user.ids);
     let stdio = Stdio::Pipes(pipes);
     give_pipes(&stdio, stranger)?;
@@ -194,18 +190,6 @@ fn outer_plan(plan: &Plan, runsc: &Runsc, program: &OwnProgram, bundle: &Bundle)
     })
 }
 
-fn enforced(plan: &Plan, limiter: &Limiter, user: &HostUser) -> Enforced {
-    let [memory, cpu, pids] = Controller::ALL.map(|it| limiter.mechanism(it).to_owned());
-    Enforced {
-        memory,
-        cpu,
-        pids,
-        network: plan.network.level.to_string(),
-        user: user.role.name().to_owned(),
-        ..Enforced::default()
-    }
-}
-
 /// The jail's own part in [`entry::confine`], and what that leaves.
 struct Steps<'a> {
     plan: &'a Plan,
@@ -222,19 +206,7 @@ struct Steps<'a> {
 
 impl Launcher for Steps<'_> {
     fn settle_in(&mut self, procfs: &Procfs) -> Result<()> {
-        self.cgroups.join()?;
-        if self.user.is_mapped_by_parent() {
-            let Some(ToInit::Mapped) = self.channel.receive().step("reach the supervisor")? else {
-                return Err(Error::setup("the supervisor did not map the sandbox's user"));
-            };
-        } else {
-            let mapped = self.user.map(ROOT, None, procfs);
-            mapped.map_err(|cause| namespaces::refusal("map the sandbox's user", cause, procfs))?;
-        }
-        self.user.assume(ROOT)?;
-        sys::process::forget_invocation(c"agentbox-init");
-        // A change of ids has disarmed it.
-        die_with_supervisor(self.channel)
+        settle_in(self.cgroups, &self.user, ROOT, self.channel, procfs)
     }
 
     fn enter_root(&mut self, procfs: &Procfs, rules: &mut Rules) -> Result<()> {
@@ -255,13 +227,7 @@ impl Launcher for Steps<'_> {
             sys::fs::write_beneath(&stage.proc, "sys/net/ipv4/ip_unprivileged_port_start", "0")
                 .step("open the low ports")?;
         }
-        if sentry::is_needed(plan) {
-            let fds = Sentry::open_handles(&root.proc, root.empty)
-                .step("open the sandbox's namespaces")?;
-            self.channel
-                .send_with(&FromInit::Sentry, &fds.each_ref().map(AsFd::as_fd))
-                .step("reach the supervisor")?;
-        }
+        post_sentry(plan, &root.proc, root.empty, self.channel)?;
 
         let umask = self.outer.process.attributes.login.as_ref().map_or(0, |login| login.umask);
         let config =

@@ -53,7 +53,9 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     }
     let mut blueprint = Blueprint::of(plan);
     blueprint.mounts = bundle.scratch.clone();
-    if !has_own_stack {
+    if has_own_stack {
+        blueprint.lured_ports = remote::lures::ports_of(&plan.network);
+    } else {
         blueprint.leave_doors_to_the_host();
     }
     let gvisor = Gvisor {

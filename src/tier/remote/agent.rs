@@ -203,6 +203,7 @@ impl Agent {
             ToGuest::Change(item) => self.import(|importer| importer.add(item))?,
             ToGuest::Launch { blueprint, wiring, expiry } => {
                 self.importer = None;
+                self.doors.lures.ports.clone_from(&blueprint.lured_ports);
                 // The guest ends with it.
                 let plan = Box::leak(Box::new(blueprint.into_plan()?));
                 self.carries_changes = plan.recording.is_some();

@@ -16,6 +16,7 @@ use rustix::{
     net::{SocketFlags, accept_with, connect, sockopt},
 };
 
+use super::lures::Lures;
 use crate::{
     net::{self, Arrival, Door},
     sys::channel::Channel,
@@ -27,6 +28,7 @@ const MAX_QUERIES: usize = 128;
 #[derive(Clone, Copy)]
 pub(super) enum Token {
     Listener(usize),
+    Lure(usize),
     Datagrams,
     Answer(u64),
 }
@@ -45,6 +47,14 @@ pub(super) struct Doors {
     queries: BTreeMap<u64, Query>,
     last_query: u64,
     sockets: Option<Channel>,
+    pub lures: Lures,
+    lured: Vec<(Arrival, OwnedFd)>,
+}
+
+fn accept(listener: &OwnedFd) -> Option<OwnedFd> {
+    let client = accept_with(listener, SocketFlags::CLOEXEC).ok()?;
+    let _ = sockopt::set_tcp_nodelay(&client, true);
+    Some(client)
 }
 
 impl Doors {
@@ -62,6 +72,12 @@ impl Doors {
         let listeners = self.listeners.iter().enumerate();
         listeners
             .map(|(index, (_, socket))| (Token::Listener(index), socket.as_fd()))
+            .chain(
+                self.lured
+                    .iter()
+                    .enumerate()
+                    .map(|(index, (_, it))| (Token::Lure(index), it.as_fd())),
+            )
             .chain(self.datagrams.as_ref().map(|socket| (Token::Datagrams, socket.as_fd())))
             .chain(
                 self.queries.iter().map(|(&id, query)| (Token::Answer(id), query.stream.as_fd())),
@@ -73,9 +89,12 @@ impl Doors {
         match token {
             Token::Listener(index) => {
                 let (door, listener) = self.listeners.get(index)?;
-                let client = accept_with(listener, SocketFlags::CLOEXEC).ok()?;
-                let _ = sockopt::set_tcp_nodelay(&client, true);
+                let client = accept(listener)?;
                 Some((Arrival::at(*door, client.as_fd())?, client))
+            }
+            Token::Lure(index) => {
+                let (arrival, listener) = self.lured.get(index)?;
+                Some((*arrival, accept(listener)?))
             }
             Token::Datagrams => self.ask().ok().map(|stream| (Arrival::Dns, stream.into())),
             Token::Answer(id) => {
@@ -104,9 +123,12 @@ impl Doors {
         let (mut query, mut chunk) = (self.queries.remove(&id)?, [0; 4096]);
         let count = query.stream.read(&mut chunk).ok().filter(|&count| count > 0)?;
         query.answer.extend(&chunk[..count]);
-        let whole = query.answer.split_first_chunk();
-        match whole.and_then(|(length, rest)| rest.get(..u16::from_be_bytes(*length).into())) {
-            Some(message) => self.datagrams.as_ref()?.send_to(message, query.client).ok().map(drop),
+        let whole = query.answer.split_first_chunk_mut();
+        match whole.and_then(|(length, rest)| rest.get_mut(..u16::from_be_bytes(*length).into())) {
+            Some(message) => {
+                self.lured.extend(self.lures.set(message));
+                self.datagrams.as_ref()?.send_to(message, query.client).ok().map(drop)
+            }
             None => self.queries.insert(id, query).map(drop),
         }
     }

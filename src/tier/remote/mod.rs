@@ -12,6 +12,7 @@ pub(crate) mod distrust;
 mod doors;
 pub(crate) mod frame;
 mod keys;
+pub(super) mod lures;
 mod machine;
 mod mux;
 pub(crate) mod protocol;

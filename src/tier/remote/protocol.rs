@@ -88,7 +88,7 @@ pub(crate) struct Account {
     pub warnings: Vec<String>,
 }
 
-/// As much of a plan as a guest needs. It has no rule of the network and no secret.
+/// As much of a plan as a guest needs. It has no rule of the network, and no secret.
 #[derive(Serialize, Deserialize)]
 pub(in crate::tier) struct Blueprint {
     invocation: Invocation,
@@ -103,6 +103,8 @@ pub(in crate::tier) struct Blueprint {
     level: NetworkLevel,
     host_ports: Vec<u16>,
     publish: Vec<Published>,
+    /// The ports on which the agent catches connections to names by itself.
+    pub lured_ports: Vec<u16>,
     /// With the sources that they have in the guest.
     pub mounts: Vec<Mount>,
     pub change_set: Option<GuestSet>,
@@ -133,6 +135,7 @@ impl Blueprint {
             level: network.level,
             host_ports: network.host_ports.clone(),
             publish: network.publish.clone(),
+            lured_ports: Vec::new(),
             mounts: Vec::new(),
             change_set: None,
         }

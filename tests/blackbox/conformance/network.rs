@@ -83,10 +83,12 @@ pub fn dns(on: &Subject) {
 pub fn allowlist(on: &Subject) {
     let server = Server::start();
     let script = ["one.test", "two.test", "127.0.0.1"].map(|host| server.get(host)).join("\n");
+    // A client that knows of no proxy.
+    let script = format!("{script}; unset http_proxy; {}", server.get("one.test"));
     let run = pinned(on, &["--allow", &format!("one.test:{}", server.port)]);
     let report = run.script(&script).report().ended("exited", 0);
-    assert_eq!(report.stdout(), "hello\nrefused\nrefused\n");
-    assert_eq!(server.seen(), ["GET /one.test HTTP/1.1"]);
+    assert_eq!(report.stdout(), "hello\nrefused\nrefused\nhello\n");
+    assert_eq!(server.seen(), ["GET /one.test HTTP/1.1"; 2]);
     report.denial("network", &format!("two.test:{}", server.port));
 }
 
