@@ -49,6 +49,12 @@ impl Workspace {
     pub fn cargo(&self) -> Command {
         let mut command = cargo();
         command.current_dir(&self.root);
+        // Cargo set these for xtask, and a build script that watches one would run again.
+        let own =
+            |name: &str| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
+        for (name, _) in env::vars_os().filter(|(name, _)| name.to_str().is_some_and(own)) {
+            command.env_remove(name);
+        }
         command
     }
 
