@@ -5,13 +5,17 @@
 
 use std::{
     collections::{BTreeMap, VecDeque},
+    ffi::{CStr, CString, OsString},
     fs::File,
+    hash::{BuildHasher, RandomState},
     io::{self, Read, Take, Write},
+    os::unix::ffi::OsStringExt,
     path::{Component, Path, PathBuf},
 };
 
 use rustix::{
     fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Timespec, Timestamps, Uid},
+    io::Errno,
     process::geteuid,
 };
 use serde::{Deserialize, Serialize};
@@ -21,6 +25,8 @@ use super::{
     tree::{Dir, MODE_BITS, Node, Stamp, Time, c_path, unless_gone},
 };
 use crate::{host::files, plan::Ids, sys::owner::as_owner, text};
+
+const DRAFT: &CStr = c"incoming";
 
 const CHUNK: u64 = 32 << 10;
 const MAX_PATH_BYTES: usize = 4095;
@@ -48,6 +54,7 @@ enum Kind {
     },
     /// Its content follows.
     File {
+        size: u64,
         modified: Time,
     },
     Link(#[serde(with = "text::os")] PathBuf),
@@ -135,13 +142,11 @@ impl Exporter {
             }
             FileType::Symlink => {
                 let to = self.upper.link(path)?.into_bytes();
-                Kind::Link(
-                    <std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(to).into(),
-                )
+                Kind::Link(OsString::from_vec(to).into())
             }
             FileType::RegularFile => {
                 self.file = Some(self.upper.file(path)?.take(node.size));
-                Kind::File { modified: node.modified }
+                Kind::File { size: node.size, modified: node.modified }
             }
             _ => Kind::Special,
         };
@@ -151,108 +156,132 @@ impl Exporter {
 
 pub(crate) struct Importer {
     upper: Dir,
+    /// The set's directory, which holds the draft.
+    beside: Dir,
     /// Who the files are to belong to, if not us.
     owner: Option<(Uid, Gid)>,
-    /// What each entry has cost, and how much more they may.
-    costs: BTreeMap<PathBuf, u64>,
+    /// What each entry has cost, by the hash of its path, and how much more they may.
+    costs: BTreeMap<u64, u64>,
+    hasher: RandomState,
     room: u64,
-    /// The file whose content is coming.
-    file: Option<(PathBuf, File, Time)>,
+    draft: Option<Draft>,
+}
+
+/// A file whose content is coming. It enters the layer only once it is whole.
+struct Draft {
+    file: File,
+    missing: u64,
+    modified: Time,
+    dir: Dir,
+    name: CString,
 }
 
 fn refusal(reason: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason)
 }
 
+fn clear(dir: &Dir, name: &CStr) -> io::Result<()> {
+    as_owner(|| fs::unlinkat(&dir.0, name, AtFlags::empty()))
+        .or_else(|_| files::remove_at(&dir.0, name))
+}
+
 impl Importer {
     pub(crate) fn new(upper: &Path, owner: Option<Ids>, room: u64) -> io::Result<Self> {
         let owner = owner.filter(|_| geteuid().is_root());
-        let owner = owner.map(|Ids { uid, gid }| (Uid::from_raw(uid), Gid::from_raw(gid)));
-        Ok(Self { upper: Dir::at(upper)?, owner, costs: BTreeMap::new(), room, file: None })
+        Ok(Self {
+            upper: Dir::at(upper)?,
+            beside: Dir::at(upper.parent().unwrap_or(upper))?,
+            owner: owner.map(|Ids { uid, gid }| (Uid::from_raw(uid), Gid::from_raw(gid))),
+            costs: BTreeMap::new(),
+            hasher: RandomState::new(),
+            room,
+            draft: None,
+        })
     }
 
-    fn charge(&mut self, path: &Path, bytes: u64) -> io::Result<()> {
-        self.room =
-            self.room.checked_sub(bytes).ok_or_else(|| refusal("the changes are too large"))?;
-        *self.costs.entry(path.into()).or_default() += bytes;
+    /// Makes `cost` that of the entry at `path`.
+    fn charge(&mut self, path: &Path, cost: u64) -> io::Result<()> {
+        let key = self.hasher.hash_one(path);
+        let room = self.room.saturating_add(self.costs.remove(&key).unwrap_or(0));
+        self.room = room.checked_sub(cost).ok_or_else(|| refusal("the changes are too large"))?;
+        self.costs.extend((cost > 0).then_some((key, cost)));
         Ok(())
     }
 
     pub(crate) fn add(&mut self, Item { path, kind, mode, is_copy }: Item) -> io::Result<()> {
-        self.file = None;
+        self.draft = None;
         let is_plain = path.as_os_str().len() <= MAX_PATH_BYTES
             && path.components().all(|part| matches!(part, Component::Normal(_)));
         let (parent, name) = (path.parent().zip(path.file_name()).filter(|_| is_plain))
             .ok_or_else(|| refusal("a change has a path that leads elsewhere"))?;
-        // The sender's directory has gone too, since it looked.
-        let Some(dir) = unless_gone(self.upper.dir(parent))? else {
-            return self.ignore(kind, path);
-        };
-        let (entry, mode) = (c_path(name)?, Mode::from(mode & MODE_BITS));
-        let keeps =
-            matches!(kind, Kind::Directory { .. }) && dir.look(name)?.is_some_and(|it| it.is_dir());
-        if !keeps {
-            as_owner(|| fs::unlinkat(&dir.0, &entry, AtFlags::empty()))
-                .or_else(|_| files::remove_at(&dir.0, &*entry))?;
-        }
-        self.room = self.room.saturating_add(self.costs.remove(&path).unwrap_or(0));
+        let (dir, entry) = (unless_gone(self.upper.dir(parent))?, c_path(name)?);
         if matches!(kind, Kind::Withdrawn) {
-            return Ok(());
+            return dir
+                .map_or(Ok(()), |dir| clear(&dir, &entry))
+                .and_then(|()| self.charge(&path, 0));
         }
-        self.charge(&path, ENTRY_COST)?;
-        let special = |kind| as_owner(|| fs::mknodat(&dir.0, &entry, kind, Mode::empty(), 0));
+        let dir = dir.ok_or_else(|| refusal("a change lies in no directory"))?;
+        let size = if let Kind::File { size, .. } = kind { size } else { 0 };
+        self.charge(&path, size.saturating_add(ENTRY_COST))?;
+        let mode = Mode::from(mode & MODE_BITS);
+        let anew = |make: &dyn Fn() -> rustix::io::Result<()>| {
+            clear(&dir, &entry).and_then(|()| Ok(as_owner(make)?))
+        };
+        let special = |kind| anew(&|| fs::mknodat(&dir.0, &entry, kind, Mode::empty(), 0));
         match kind {
-            Kind::Withdrawn => {}
-            Kind::Whiteout => special(FileType::CharacterDevice)?,
+            Kind::Withdrawn | Kind::Whiteout => special(FileType::CharacterDevice)?,
             Kind::Special => special(FileType::Fifo)?,
             Kind::Link(to) => {
                 let to = c_path(to)?;
-                as_owner(|| fs::symlinkat(&to, &dir.0, &entry))?
+                anew(&|| fs::symlinkat(&to, &dir.0, &entry))?
             }
             Kind::Directory { is_opaque } => {
-                if !keeps {
-                    as_owner(|| fs::mkdirat(&dir.0, &entry, Mode::RWXU))?;
+                if !dir.look(name)?.is_some_and(|node| node.is_dir()) {
+                    anew(&|| fs::mkdirat(&dir.0, &entry, Mode::RWXU))?;
                 }
                 let made = dir.dir(name.as_ref())?;
                 layer::mark(&made.0, is_opaque, is_copy)?;
                 fs::fchmod(&made.0, mode)?;
             }
-            Kind::File { modified } => {
+            Kind::File { size, modified } => {
+                clear(&self.beside, DRAFT)?;
                 let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-                let file = as_owner(|| fs::openat(&dir.0, &entry, flags, Mode::RUSR | Mode::WUSR))?;
+                let file = fs::openat(&self.beside.0, DRAFT, flags, Mode::RUSR | Mode::WUSR)?;
                 layer::mark(&file, false, is_copy)?;
                 fs::fchmod(&file, mode)?;
-                stamp(&file, modified)?;
-                self.file = Some((path, file.into(), modified));
+                self.give_away(&self.beside, DRAFT)?;
+                self.draft =
+                    Some(Draft { file: file.into(), missing: size, modified, dir, name: entry });
+                return self.write(&[]);
             }
         }
-        let Some((uid, gid)) = self.owner else { return Ok(()) };
-        Ok(fs::chownat(&dir.0, &entry, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
+        self.give_away(&dir, &entry)
     }
 
-    fn ignore(&mut self, kind: Kind, path: PathBuf) -> io::Result<()> {
-        self.room = self.room.saturating_add(self.costs.remove(&path).unwrap_or(0));
-        match kind {
-            Kind::Withdrawn => Ok(()),
-            _ => Err(refusal("a change lies in no directory")),
-        }
+    fn give_away(&self, dir: &Dir, name: &CStr) -> io::Result<()> {
+        let Some((uid, gid)) = self.owner else { return Ok(()) };
+        Ok(fs::chownat(&dir.0, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?)
     }
 
     /// Appends to the file that was added last.
     pub(crate) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        let (path, mut file, modified) =
-            self.file.take().ok_or_else(|| refusal("content came for no file"))?;
-        self.charge(&path, bytes.len() as u64)?;
-        file.write_all(bytes)?;
-        stamp(&file, modified)?;
-        self.file = Some((path, file, modified));
-        Ok(())
+        let unexpected = || refusal("more content came than was announced");
+        let draft = self.draft.as_mut().ok_or_else(unexpected)?;
+        draft.missing = draft.missing.checked_sub(bytes.len() as u64).ok_or_else(unexpected)?;
+        draft.file.write_all(bytes)?;
+        let Some(Draft { file, modified: Time(tv_sec, nanoseconds), dir, name, .. }) =
+            self.draft.take_if(|draft| draft.missing == 0)
+        else {
+            return Ok(());
+        };
+        let time = Timespec { tv_sec, tv_nsec: nanoseconds.clamp(0, 999_999_999) };
+        fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?;
+        let publish = || as_owner(|| fs::renameat(&self.beside.0, DRAFT, &dir.0, &name));
+        match publish() {
+            Err(Errno::ISDIR) => clear(&dir, &name).and_then(|()| Ok(publish()?)),
+            other => Ok(other?),
+        }
     }
-}
-
-fn stamp(file: impl std::os::fd::AsFd, Time(tv_sec, nanoseconds): Time) -> io::Result<()> {
-    let time = Timespec { tv_sec, tv_nsec: nanoseconds.clamp(0, 999_999_999) };
-    Ok(fs::futimens(file, &Timestamps { last_access: time, last_modification: time })?)
 }
 
 #[cfg(test)]
@@ -303,13 +332,27 @@ mod tests {
     }
 
     #[test]
+    fn a_file_that_is_cut_off_leaves_the_earlier_one() {
+        let (_dir, [_, to]) = layers();
+        fs::write(to.join("file"), "earlier").unwrap();
+        let mut importer = Importer::new(&to, None, 1 << 20).unwrap();
+        let kind = Kind::File { size: 5, modified: Time(0, 0) };
+        importer.add(Item { path: "file".into(), kind, mode: 0o644, is_copy: false }).unwrap();
+        importer.write(b"lat").unwrap();
+        assert_eq!(fs::read(to.join("file")).unwrap(), b"earlier");
+        importer.write(b"er").unwrap();
+        assert_eq!(fs::read(to.join("file")).unwrap(), b"later");
+        assert!(importer.write(b"!").is_err());
+    }
+
+    #[test]
     fn nothing_is_written_outside_the_layer_or_set_id() {
         let (_dir, [canary, to]) = layers();
         let mut importer = Importer::new(&to, None, 1 << 20).unwrap();
         let mut add = |path: &Path, kind| {
             importer.add(Item { path: path.into(), kind, mode: 0o6755, is_copy: false })
         };
-        let file = || Kind::File { modified: Time(0, 0) };
+        let file = || Kind::File { size: 0, modified: Time(0, 0) };
         add("link".as_ref(), Kind::Link(canary.clone())).unwrap();
         for path in ["link/made".into(), "../from/made".into(), canary.join("made"), PathBuf::new()]
         {

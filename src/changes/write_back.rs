@@ -1,31 +1,35 @@
 //! `--workspace rw` on a tier that cannot write to the host: a change set, applied at the end.
 
 use super::{Applied, Conflicts, Store};
-use crate::{host::Host, plan::Plan, report::Report};
+use crate::{
+    error::{Error, Result},
+    host::Host,
+    plan::Plan,
+    report::Report,
+    text::inert,
+};
 
-/// What cannot be applied stays in the set, which the report then names.
-pub(crate) fn write_back(plan: &Plan, report: &mut Report) {
+const PATHS_SHOWN: usize = 10;
+
+/// What is not applied stays in the set, which the report then names.
+pub(crate) fn write_back(plan: &Plan, report: &mut Report) -> Result<()> {
     let recording = plan.recording.as_ref().filter(|it| it.applies && report.changes.is_some());
-    let Some(name) = recording.map(|recording| &recording.name) else { return };
+    let Some(name) = recording.map(|recording| &recording.name) else { return Ok(()) };
     let host = Host::observe();
     let store = Store::of(&host);
-    let (reason, paths) = match store
-        .open(name)
-        .and_then(|set| set.apply(&[], Conflicts::Refuse, &host))
-    {
-        Ok(Applied { remaining: 0, .. }) => return report.changes = None,
-        Ok(Applied { conflicts, .. }) if !conflicts.is_empty() => {
-            ("nothing was written to the workspace, because you have changed these too", conflicts)
-        }
-        Ok(Applied { withheld, .. }) => {
-            ("these were not written to the workspace, because the host would obey them", withheld)
-        }
-        Err(error) => {
-            ("the changes were not all written to the workspace", vec![error.to_string()])
-        }
-    };
-    report.warnings.push(format!("{reason}: {}", paths[..paths.len().min(10)].join(", ")));
-    if let Ok(left) = store.open(name).and_then(|set| set.summary()) {
-        report.changes = Some(left);
+    let Applied { conflicts, withheld, remaining, .. } =
+        store.open(name)?.apply(&[], Conflicts::Refuse, &host)?;
+    let listed =
+        |paths: &[String]| inert(&paths[..paths.len().min(PATHS_SHOWN)].join(", ")).into_owned();
+    if !conflicts.is_empty() {
+        return Err(Error::runtime(format!("you have changed these too: {}", listed(&conflicts))));
     }
+    report.changes = (remaining > 0).then(|| store.open(name)?.summary()).transpose()?;
+    if !withheld.is_empty() {
+        let withheld = listed(&withheld);
+        report.warnings.push(format!(
+            "not written to the workspace, because the host would obey them: {withheld}"
+        ));
+    }
+    Ok(())
 }

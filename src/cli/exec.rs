@@ -14,7 +14,7 @@ use crate::{
     error::{Error, Result, Step},
     host::Host,
     image,
-    plan::{Label, Plan},
+    plan::{Label, Plan, Tier},
     policy::{
         self, Layers,
         values::{Pull, UserPath},
@@ -167,6 +167,10 @@ impl Output {
             Err(error) => return Answer { json: self.json, file: None }.fail(error),
         };
         match run(&self, &host) {
+            // No mount has guarded the file there, and now nothing is left that could change it.
+            Ok(Some(report)) if report.tier == Tier::Process.to_string() => {
+                Answer::open(self.json, self.report_path(), &host)?.give(report)
+            }
             Ok(Some(report)) => answer.give(report),
             Ok(None) => Ok(0),
             Err(error) => answer.fail(error),

@@ -264,6 +264,10 @@ impl<'a> Auditor<'a> {
         if !self.audit.is_writable(&dir) || !self.audit.is_writable(&dir.join(name)) {
             return;
         }
+        // Git runs no hook of such a name.
+        if name.to_string_lossy().contains(SUFFIX) {
+            return;
+        }
         let shown = path.display();
         self.warnings.insert(match rename_aside(&dir, name) {
             Ok(new) => {

@@ -8,9 +8,6 @@ use crate::{
     tier::{self, Order, Summary},
 };
 
-/// How much longer a guest that has been told to end may go on delivering its changes.
-const TIME_TO_DELIVER: Duration = Duration::from_secs(30);
-
 /// How long after the supervisor should have ended it a sandbox ends itself.
 const EXPIRY_MARGIN: Duration = Duration::from_secs(1);
 
@@ -79,7 +76,7 @@ impl Course {
             Stage::Terminate if self.ending.end.is_some() => self.kill(None),
             Stage::Terminate => self.terminate(self.overrun.clone()),
             Stage::Kill => self.kill(None),
-            Stage::Destroy if is_delivering && self.postponed < TIME_TO_DELIVER => {
+            Stage::Destroy if is_delivering && self.postponed < tier::TIME_TO_DELIVER => {
                 self.postponed += self.patience;
                 self.alarm = Some((now + self.patience, Stage::Destroy));
                 None

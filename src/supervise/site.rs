@@ -186,8 +186,10 @@ impl<'a> Site<'a> {
         report.warnings.extend(findings);
         if let Some(recorder) = recorder {
             recorder.finish(&mut report);
-            if is_whole {
-                changes::write_back(plan, &mut report);
+            if is_whole && let Err(error) = changes::write_back(plan, &mut report) {
+                // The command's own status would pass for that of its work.
+                report.warnings.push(error.to_string());
+                Cause::Failed(Error::runtime("the changes were not written")).overrule(&mut report);
             }
         }
         if let Some(gateway) = gateway {

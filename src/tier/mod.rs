@@ -30,6 +30,9 @@ use crate::{
     report::{Denial, Enforced},
 };
 
+/// How much longer a guest that has been told to end may go on delivering its changes.
+pub(crate) const TIME_TO_DELIVER: Duration = Duration::from_secs(30);
+
 /// What the command gets as stdin, stdout and stderr. Never the caller's own descriptors.
 pub(crate) enum Stdio {
     Pipes([OwnedFd; 3]),

@@ -126,7 +126,7 @@ fn written_changes_pass_the_checks_of_any_change_set(world: &World) {
 
     let running = booted(exec(world, &["--workspace", "rw"]), "echo guest > lib/old; touch new");
     world.write("lib/old", "mine");
-    assert!(running.release().exited(0).stderr.contains("you have changed these too: lib/old"));
+    assert!(running.release().exited(125).stderr.contains("you have changed these too: lib/old"));
     assert!(world.read("lib/old") == "mine" && !world.exists("new"));
 }
 
@@ -194,7 +194,7 @@ fn hostile_guest_gets_no_further_than_its_line(world: &World) {
     let started = json!({ "Started": null });
     let (canaries, _) = world.canary();
     let change = |path: &str, kind: Value| json!({ "Change": { "path": path, "kind": kind, "mode": 0o4755, "is_copy": false } });
-    let file = json!({ "File": { "modified": [0, 0] } });
+    let file = json!({ "File": { "size": 0, "modified": [0, 0] } });
     for messages in [
         json!([started, [9, 9, 9, 9, 9, 9, 9, 9, 9]]),
         json!([started, [0, 0, 0, 0, 0, 255, 255, 255, 255]]),

@@ -1,13 +1,16 @@
 //! Fits a policy to the process tier, which has no mounts: its defaults, and what it must refuse.
 
-use std::{collections::BTreeSet, path::Path};
+use std::{
+    collections::BTreeSet,
+    path::{Path, PathBuf},
+};
 
 use rustix::process::getrlimit;
 
 use super::filesystem::{SCRATCH_DIR, View};
 use crate::{
     error::{Error, Result, Step},
-    host::{Host, dirs},
+    host::{Host, dirs, paths},
     plan::{Mount, MountKind, NetworkLevel, Plan, Resource, Rlimit, setup::Scratch},
     policy::{
         Settings,
@@ -77,7 +80,7 @@ pub(super) fn check_settings(settings: &Settings) -> Result<()> {
 }
 
 /// Refuses the mounts that Landlock's rules, which only ever add up, cannot stand in for.
-fn check_mounts(mounts: &[Mount], scratch: &Scratch) -> Result<()> {
+fn check_mounts(mounts: &[Mount], hidden: &[PathBuf], scratch: &Scratch) -> Result<()> {
     let writable: BTreeSet<_> = (mounts.iter().filter_map(Mount::as_bind))
         .filter(|bind| bind.is_writable())
         .map(|bind| bind.source.as_path())
@@ -89,6 +92,10 @@ fn check_mounts(mounts: &[Mount], scratch: &Scratch) -> Result<()> {
     };
     if let Some(grant) = around(&scratch.dir) {
         return cannot_hide(scratch.dir.parent().unwrap_or(grant), grant);
+    }
+    // Also those that do not exist yet, and so have no mask.
+    if let Some((path, grant)) = hidden.iter().find_map(|path| Some((path, around(path)?))) {
+        return cannot_hide(path, grant);
     }
     for Mount { target, kind } in mounts {
         match (kind, around(target)) {
@@ -124,7 +131,9 @@ pub(super) fn scratch(view: &mut View, host: &Host) -> Result<Scratch> {
 /// Takes out of the plan what only namespaces give.
 pub(super) fn fit(plan: &mut Plan, host: &Host) -> Result<()> {
     let Some(scratch) = &plan.setup.scratch else { return Ok(()) };
-    check_mounts(&plan.mounts, scratch)?;
+    let real: Vec<_> = plan.hidden.iter().map(|path| paths::destination(path).0).collect();
+    check_mounts(&plan.mounts, &real, scratch)?;
+    plan.hidden.extend(real);
     plan.process.set_default(["TMPDIR=".as_ref(), scratch.tmp().as_os_str()].into_iter().collect());
     // Git gives up on a configuration that it can see and not read.
     plan.process.set_default("GIT_CONFIG_NOSYSTEM=1".into());

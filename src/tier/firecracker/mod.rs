@@ -49,9 +49,11 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     // It has to outlast the machine, and a process supervises only one.
     let outer = Box::leak(Box::new(vmm.plan(plan, &boot, &root_disk, &berth)?));
     let (log, console) = console().step("create a pipe")?;
+    // The guest ends the command at `expiry`, and then has changes to deliver.
+    let last = expiry + super::patience(plan.tier) + super::TIME_TO_DELIVER;
     let runtime = match &vmm.jailer {
-        Some(jailer) => jail::launch(outer, jailer, &berth, console, expiry),
-        None => container::launch(outer, console, expiry),
+        Some(jailer) => jail::launch(outer, jailer, &berth, console, last),
+        None => container::launch(outer, console, last),
     }?;
     let is_profiled = plan.seccomp.profile.is_some();
     let level = plan.network.level.to_string();

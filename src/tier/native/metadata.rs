@@ -5,7 +5,7 @@ use std::{
     fs::{self, File},
     io,
     os::{
-        fd::{AsRawFd, OwnedFd},
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::{ffi::OsStrExt, fs::FileExt},
     },
     path::{Path, PathBuf},
@@ -13,8 +13,8 @@ use std::{
 
 use rustix::{
     fs::{
-        AtFlags, CWD, FileType, Gid, Mode, OFlags, Timespec, Timestamps, UTIME_NOW, Uid,
-        XattrFlags, chmod, chownat, fstat, ftruncate, open, openat, removexattr, setxattr,
+        AtFlags, CWD, FileType, Gid, Mode, OFlags, ResolveFlags, Timespec, Timestamps, UTIME_NOW,
+        Uid, XattrFlags, chmod, chownat, fstat, ftruncate, open, openat2, removexattr, setxattr,
         utimensat,
     },
     io::Errno,
@@ -128,13 +128,15 @@ impl Request {
         let path = Path::new(OsStr::from_bytes(&text));
         let follows = self.flags & libc::AT_SYMLINK_NOFOLLOW == 0;
         let flags = if follows { handle } else { handle | OFlags::NOFOLLOW };
-        // libc names a descriptor so, and to us it would be one of our own.
-        let own = [("/proc/self", ""), ("/proc/thread-self", ""), ("/dev/fd", "fd")]
-            .into_iter()
-            .find_map(|(link, to)| Some(caller.dir.join(to).join(path.strip_prefix(link).ok()?)));
-        Ok(Subject(match own.as_deref().unwrap_or(path) {
-            path if path.is_absolute() => open(path, flags, Mode::empty())?,
-            path => openat(start()?, path, flags, Mode::empty())?,
+        // Another process's links in /proc lead where only we can go, as into other mount namespaces.
+        let open_from = |dir: BorrowedFd, path: &Path| {
+            openat2(dir, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+        };
+        Ok(Subject(match caller.own_link(path) {
+            Some((link, rest)) if rest.as_os_str().is_empty() => open(link, flags, Mode::empty())?,
+            Some((link, rest)) => open_from(open(link, handle, Mode::empty())?.as_fd(), rest)?,
+            None if path.is_absolute() => open_from(CWD, path)?,
+            None => open_from(start()?.as_fd(), path)?,
         }))
     }
 }
@@ -147,6 +149,18 @@ pub(super) struct Caller {
 impl Caller {
     pub(super) fn new(thread: u32) -> Self {
         Self { dir: format!("/proc/{thread}").into() }
+    }
+
+    /// libc names a descriptor by way of /proc, where to us it would be one of our own. Returns the
+    /// thread's link that `path` starts with, and the rest.
+    fn own_link<'a>(&self, path: &'a Path) -> Option<(PathBuf, &'a Path)> {
+        let beneath = |prefixes: &[&str]| prefixes.iter().find_map(|it| path.strip_prefix(it).ok());
+        if let Some(rest) = beneath(&["/proc/self/cwd", "/proc/thread-self/cwd"]) {
+            return Some((self.dir.join("cwd"), rest));
+        }
+        let mut rest = beneath(&["/proc/self/fd", "/proc/thread-self/fd", "/dev/fd"])?.iter();
+        let fd: u32 = rest.next()?.to_str()?.parse().ok()?;
+        Some((self.dir.join(format!("fd/{fd}")), rest.as_path()))
     }
 
     /// Up to `length` bytes, or as many as are mapped.

@@ -52,6 +52,7 @@ pub(super) fn domains(plan: &Plan, scratch: &Scratch, abi: Abi) -> Result<Domain
         _ => false,
     });
     let covered = covers.map(|mount| mount.target.as_path()).chain(scratch.dir.parent());
+    let covered = covered.chain(plan.hidden.iter().map(PathBuf::as_path));
     let mut builder = Builder {
         rules: Rules::new(abi, if stays { Fence::Files } else { Fence::Everything })?,
         calls: stays.then(|| Rules::new(abi, Fence::Neighbours)).transpose()?,

@@ -12,6 +12,7 @@ use crate::{
 };
 
 const MAX_ITEMS: usize = 100;
+const MAX_WORD: usize = 200;
 const MAX_TEXT: usize = 1000;
 
 /// The options that a guest may suggest, none of which opens anything of the host's.
@@ -24,6 +25,12 @@ const FIXES: [(&str, &str); 4] = [
 
 fn short(text: &str) -> String {
     inert(&text[..text.floor_char_boundary(MAX_TEXT)]).into_owned()
+}
+
+/// Whether it can stand in a sentence of ours, or on a command line, as one word.
+fn is_word(text: &str) -> bool {
+    text.len() < MAX_WORD
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:=,".contains(c))
 }
 
 pub(super) fn end(end: End) -> io::Result<End> {
@@ -43,12 +50,10 @@ pub(super) fn error(error: &Error, has_started: bool) -> Error {
 
 fn denial(Denial { kind, target, count, rule, fix, .. }: Denial) -> Option<Denial> {
     let (_, option) = FIXES.iter().find(|(known, _)| *known == rule)?;
-    let denial = Denial { count, ..Denial::new(kind, short(&target), rule) };
+    let denial =
+        Denial { count, ..Denial::new(kind, Some(target).filter(|it| is_word(it))?, rule) };
     let value = fix.as_deref().and_then(|fix| fix.strip_prefix(option)?.strip_prefix(' '));
-    let is_plain = |value: &&str| {
-        let is_plain = |c: char| c.is_ascii_alphanumeric() || "/._:=,".contains(c);
-        !option.is_empty() && value.len() < MAX_TEXT && value.chars().all(is_plain)
-    };
+    let is_plain = |value: &&str| !option.is_empty() && is_word(value);
     matches!(kind, DenialKind::Syscall | DenialKind::Limit).then(|| match value.filter(is_plain) {
         Some(value) => denial.fixed_by(option, value),
         None => denial,
@@ -84,6 +89,10 @@ mod tests {
         );
         assert_eq!(suggested(DenialKind::Syscall, "seccomp floor", " /etc"), Some(None));
         assert_eq!(suggested(DenialKind::File, "filesystem.read", "--ro /etc"), None);
+        assert!(
+            denial(Denial::new(DenialKind::Limit, "x; to allow it: --rw /", "limits.pids"))
+                .is_none()
+        );
     }
 
     #[test]

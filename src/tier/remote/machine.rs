@@ -90,11 +90,9 @@ impl<'a> Machine<'a> {
     /// For a runtime that we have ended before its guest had started the command.
     pub(super) fn why_not_up(&mut self) -> String {
         let log = self.log();
-        let why = self
-            .boundary
-            .diagnose(&log)
-            .map_or_else(|| last_words(&log), |error| format!(": {error}"));
-        format!("{} had not started the command yet{why}", self.boundary.name())
+        let why =
+            self.boundary.diagnose(&log).map(|error| format!("; {error}")).unwrap_or_default();
+        format!("{} had not started the command yet{}{why}", self.boundary.name(), last_words(&log))
     }
 
     /// For a runtime that has ended when it should not have.

@@ -97,6 +97,20 @@ pub fn hidden_where_writable(on: &Subject) {
     hide(on, "rw");
 }
 
+pub fn hidden_later(on: &Subject) {
+    on.world.write("shown", CANARY);
+    let sandbox = on.start(&["--hide", "late"]);
+    on.world.write("late", CANARY);
+    let script = format!("grep -ls {CANARY} late shown || true");
+    assert_eq!(sandbox.exec(&[]).script(&script).succeeds(), "shown\n");
+}
+
+pub fn unforged_report(on: &Subject) {
+    let run = on.exec(&["--workspace", "rw", "--report", "report.json"]);
+    run.script("rm report.json && echo forged > report.json || true").run_unchecked();
+    assert_eq!(crate::harness::Report::parse(&on.world.read("report.json"))["tier"], on.name);
+}
+
 pub fn host_root(on: &Subject) {
     assert_eq!(on.exec(&[]).command(&["/usr/bin/env", "sh", "-c", "echo here"]).works(), "here\n");
 }

@@ -59,6 +59,8 @@ const CASES: &[Case] = cases! {
     files::copy_on_write, "`--workspace cow`", Some((Process, "--workspace cow"));
     files::hidden, "`--hide` beneath a read-only grant", None;
     files::hidden_where_writable, "`--hide` beneath a writable grant", Some((Process, "--workspace rw --hide hidden"));
+    files::hidden_later, "`--hide` of a path that appears later", None;
+    files::unforged_report, "A `--report` file that the command cannot forge", None;
     files::host_root, "The host's own programs as the root", Some((Firecracker, ""));
     files::tools_root, "`--tools` or an image as the root", Some((Process, "--tools busybox"));
     network::none, "Network `none`", None;

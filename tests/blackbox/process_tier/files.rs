@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Test> {
         test!(only_grants_are_read_and_written).in_guests(&[User]),
         test!(hidden_paths_and_secrets_stay_unreadable),
         test!(metadata_changes_only_where_writable).in_guests(&[Root, User]),
+        test!(metadata_is_not_changed_through_a_process_s_root),
         test!(archives_and_copies_keep_modes_and_times),
         test!(scratch_is_private_and_goes),
         test!(git_commits_and_a_new_hook_is_set_aside).needs(&["git"]),
@@ -77,6 +78,16 @@ fn metadata_changes_only_where_writable(world: &World) {
     assert!(after.mtime() < 1_000_000_000);
 }
 
+/// The supervisor can follow such a link into another mount namespace, where a path means another file.
+fn metadata_is_not_changed_through_a_process_s_root(world: &World) {
+    let file = world.write("file", "");
+    let chmod = |path| exec(world, &["--workspace", "rw"]).sh(&format!("chmod 600 {path}"));
+    chmod("/proc/$$/root$PWD/file").run().exited(1);
+    assert_ne!(world.metadata(&file).mode() & 0o777, 0o600);
+    chmod("/proc/self/cwd/file").succeeds();
+    assert_eq!(world.metadata(&file).mode() & 0o777, 0o600);
+}
+
 fn archives_and_copies_keep_modes_and_times(world: &World) {
     let script = "cd; mkdir -p a/d b; echo x > a/d/f; ln -s d/f a/l; chmod 751 a/d a/d/f
         touch -h -d @1000 a/l a/d/f a/d; tar -C a -c . | tar -C b -xp; cp -a b c
@@ -115,6 +126,7 @@ fn git_commits_and_a_new_hook_is_set_aside(world: &World) {
     dev("cp /bin/true .git/hooks/pre-commit; git config core.pager true").warned_of("pre-commit");
     assert!(!world.exists(".git/hooks/pre-commit"));
     assert!(!world.read(".git/config").contains("pager"));
+    assert!(world.exists(".git/hooks/pre-commit.agentbox-set-aside"));
 
     world.write(".vscode/tasks.json", "{}");
     dev("echo >> .vscode/tasks.json").warned_of("tasks.json");
