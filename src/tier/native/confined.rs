@@ -159,7 +159,10 @@ impl Confined {
         let mut handles = Vec::new();
         self.terminal = install_stdio(Stdio::from_parts(terminal, pipes)?, &mut handles)?;
         hand_over(channel, handles)?;
-        rootfs::change_directory(&invocation.cwd)?;
+        // The sandbox may have started where its user could not go again.
+        if !std::env::current_dir().is_ok_and(|here| here == invocation.cwd) {
+            rootfs::change_directory(&invocation.cwd)?;
+        }
         self.run(Post::Keeper, &invocation, channel)
     }
 }

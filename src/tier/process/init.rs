@@ -58,9 +58,13 @@ impl Init<'_> {
         set_child_subreaper(Some(getpid())).step("become the command's reaper")?;
         attributes::apply(&plan.process.attributes, &procfs)?;
         drop(procfs);
+        // The new user may be unable to get there, as `nobody` is to a project in /root.
+        let is_there = rootfs::change_directory(&plan.process.cwd).is_ok();
         privileges::renounce(stranger)?;
         die_with_supervisor(channel)?;
-        rootfs::change_directory(&plan.process.cwd)?;
+        if !is_there {
+            rootfs::change_directory(&plan.process.cwd)?;
+        }
         let mut handles = Vec::new();
         let terminal = install_stdio(stdio, &mut handles)?;
         hand_over(channel, handles)?;
