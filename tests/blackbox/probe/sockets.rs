@@ -21,6 +21,9 @@ pub fn send(kind: &str, address: &str) -> Result<()> {
             UnixStream::connect_addr(&address)?.write_all(MESSAGE)?;
         }
         "tcp" => TcpStream::connect(("localhost", address.parse()?))?.write_all(MESSAGE)?,
+        "tcp-by-address" => {
+            TcpStream::connect(("127.0.0.1", address.parse()?))?.write_all(MESSAGE)?
+        }
         "udp" => drop(
             UdpSocket::bind("127.0.0.1:0")?.send_to(MESSAGE, ("127.0.0.1", address.parse()?))?,
         ),

@@ -46,7 +46,7 @@ fn no_socket_of_the_host_is_reached(world: &World) {
     );
     [&stream, &datagram].into_iter().for_each(|path| world.chmod(path, 0o777));
     for (kind, address) in [
-        ("tcp", tcp.local_addr().unwrap().port().to_string()),
+        ("tcp-by-address", tcp.local_addr().unwrap().port().to_string()),
         ("udp", udp.local_addr().unwrap().port().to_string()),
         ("stream", stream),
         ("datagram", datagram),
@@ -55,7 +55,7 @@ fn no_socket_of_the_host_is_reached(world: &World) {
         let send = ["send", kind, &address];
         world.unconfined().probe(&send).succeeds();
         let report = exec(world, &["--workspace", "rw"]).probe(&send).report().ended("exited", 1);
-        if kind == "tcp" {
+        if kind == "tcp-by-address" {
             assert_eq!(report.denial("network", "an IP socket")["fix"], "--tier container");
         }
     }
