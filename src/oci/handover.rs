@@ -13,9 +13,10 @@ use std::{
 use oci_spec::runtime::LinuxSeccomp;
 use serde_json::json;
 
-use super::{SPEC_VERSION, args::Handover, container::Container, store};
+use super::{SPEC_VERSION, args::Handover, container::Container};
 use crate::{
     error::{Error, Result, Step},
+    host::files,
     seccomp,
     sys::{channel::send_descriptors, process::Child},
     tier::gated::Ready,
@@ -76,7 +77,7 @@ impl Handover {
     /// With no newline, which containerd would take for part of the number.
     pub(super) fn write_pid(&self, process: &Child) -> Result<()> {
         let Some(file) = &self.pid_file else { return Ok(()) };
-        store::replace(file, process.pid.to_string().as_bytes())
+        files::replace(file, process.pid.to_string().as_bytes())
             .step(format_args!("write the PID to {}", file.display()))
     }
 }

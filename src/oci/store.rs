@@ -17,7 +17,7 @@ use super::root_mount::RootMount;
 use crate::{
     confine::{cgroup::tree::Tree, rdt},
     error::{Error, Result, Step},
-    host::{dirs, processes::Identity},
+    host::{dirs, files, processes::Identity},
     plan::setup::TimeLimit,
     policy::Settings,
 };
@@ -192,22 +192,10 @@ impl Entry {
     pub(super) fn write(&self, record: &Record) -> Result<()> {
         let json = serde_json::to_vec(&Versioned { version: FORMAT_VERSION, record })
             .step("write the container's state")?;
-        replace(&self.path.join(STATE), &json).step("write the container's state")
+        files::replace(&self.path.join(STATE), &json).step("write the container's state")
     }
 
     pub(super) fn remove(&self) -> Result<()> {
         fs::remove_dir_all(&self.path).step(format_args!("remove {}", self.path.display()))
     }
-}
-
-/// A reader sees the old content or the new, and never a part.
-pub(super) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
-    let mut name = std::ffi::OsString::from(".");
-    name.push(path.file_name().ok_or(io::ErrorKind::IsADirectory)?);
-    let draft = path.with_file_name(name);
-    // One that is left over could be a link to anywhere.
-    let _ = fs::remove_file(&draft);
-    let written =
-        File::create_new(&draft).and_then(|mut file| io::Write::write_all(&mut file, content));
-    written.and_then(|()| fs::rename(&draft, path)).inspect_err(|_| drop(fs::remove_file(&draft)))
 }
