@@ -6,7 +6,7 @@
 use std::{
     collections::BTreeSet,
     ffi::OsStr,
-    fs, io,
+    io,
     os::{
         fd::{AsFd, OwnedFd},
         unix::ffi::OsStrExt,
@@ -83,12 +83,11 @@ pub(super) fn domains(plan: &Plan, scratch: &Scratch, abi: Abi) -> Result<Domain
 }
 
 fn system_files() -> impl Iterator<Item = PathBuf> {
-    // Debian's Python keeps its `sitecustomize.py` there.
-    let pythons = fs::read_dir("/etc").into_iter().flatten().flatten();
-    let pythons = pythons.filter(|entry| entry.file_name().as_bytes().starts_with(b"python3."));
+    // Debian's Python keeps its `sitecustomize.py` there. Listing /etc costs more than these guesses.
+    let pythons = (6..30).map(|minor| format!("/etc/python3.{minor}").into());
     (PROC.iter().map(|name| Path::new("/proc").join(name)))
         .chain(ETC.iter().map(|name| Path::new("/etc").join(name)))
-        .chain(pythons.map(|entry| entry.path()))
+        .chain(pythons)
 }
 
 struct Builder<'a> {

@@ -1,8 +1,8 @@
 //! The gVisor suite: what agentbox adds to runsc on an equivalent bundle.
 
-use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
@@ -23,7 +23,8 @@ const OPTIONAL_FLAGS: [(&str, &str); 3] =
 
 pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
     let rounds = rounds.min(MAX_ROUNDS);
-    let runsc = system_program("runsc").context("cannot find runsc")?;
+    let named = env::var_os("AGENTBOX_RUNSC").map(PathBuf::from);
+    let runsc = named.or_else(|| system_program("runsc")).context("cannot find runsc")?;
     let version = Command::new(&runsc).arg("--version").read()?;
     let version = version.lines().next().unwrap_or_default();
     let flags = flags(&runsc)?;
