@@ -27,11 +27,19 @@ pub fn time_out(on: &Subject) {
 }
 
 pub fn out_of_memory(on: &Subject) {
-    let script = "dd if=/dev/zero of=/dev/null bs=16M count=2 2>/dev/null; echo fits
-                  dd if=/dev/zero of=/dev/null bs=400M count=100";
-    let report = on.exec(&["--memory", "64m"]).script(script).report().ended("out_of_memory", 137);
-    assert_eq!(report.stdout(), "fits\n");
+    let using = |size: &str| {
+        let script = format!("echo begun; dd if=/dev/zero of=/dev/null bs={size}");
+        on.exec(&["--memory", "64m"]).script(&script).report()
+    };
+    using("16M count=2").ended("exited", 0);
+    let report = using("400M count=100").ended("out_of_memory", 137);
     report.hit_limit("memory", "--memory");
+    // The host's limit ends all of gVisor, with whatever was still on its way out.
+    if on.name == "gvisor" && report.stdout().is_empty() {
+        report.warned_of("before it had delivered");
+    } else {
+        assert_eq!(report.stdout(), "begun\n");
+    }
 }
 
 pub fn killed_supervisor(on: &Subject) {
