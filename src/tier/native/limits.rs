@@ -132,8 +132,10 @@ pub(super) fn rlimit_denial(plan: &Plan, end: End, cpu_time: Duration) -> Option
         _ => return None,
     };
     let limit = plan.process.rlimits.iter().find(|limit| limit.resource == resource)?;
-    // The kernel counts in ticks, which differ a little from the time that it reports.
-    if signal == libc::SIGKILL && cpu_time < Duration::from_secs(limit.hard) / 10 * 9 {
+    // The kernel counts in ticks, which on a busy core differ from the time that it reports.
+    let hard = Duration::from_secs(limit.hard);
+    let slack = (hard / 10).max(Duration::from_millis(500));
+    if signal == libc::SIGKILL && cpu_time < hard.saturating_sub(slack) {
         return None;
     }
     let more = limit.soft.max(1).saturating_mul(factor);
