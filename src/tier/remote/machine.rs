@@ -87,12 +87,16 @@ impl<'a> Machine<'a> {
         String::from_utf8_lossy(self.log.make_contiguous()).into_owned()
     }
 
-    /// For a runtime that we have ended before its guest had started the command.
+    /// For a runtime that we have ended before its guest had reported the command's start. On a
+    /// busy core the command can have run all the same.
     pub(super) fn why_not_up(&mut self) -> String {
         let log = self.log();
         let why =
             self.boundary.diagnose(&log).map(|error| format!("; {error}")).unwrap_or_default();
-        format!("{} had not started the command yet{}{why}", self.boundary.name(), last_words(&log))
+        let (name, words) = (self.boundary.name(), last_words(&log));
+        format!(
+            "{name} was ended before it had reported the command's start, or any output{words}{why}"
+        )
     }
 
     /// For a runtime that has ended when it should not have.

@@ -36,7 +36,7 @@ pub fn out_of_memory(on: &Subject) {
     report.hit_limit("memory", "--memory");
     // The host's limit ends all of gVisor, with whatever was still on its way out.
     if on.name == "gvisor" && report.stdout().is_empty() {
-        report.warned_of("before it had delivered");
+        report.warned_of("was ended before it had");
     } else {
         assert_eq!(report.stdout(), "begun\n");
     }
