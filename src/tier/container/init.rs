@@ -29,7 +29,6 @@ use crate::{
             confined::{self, Confined, install_stdio},
             die_with_supervisor,
             protocol::{FromInit, Handle, ToInit, hand_over},
-            reaper::Post,
             sentry::{self, Sentry},
             tracer::Tracer,
         },
@@ -54,15 +53,9 @@ pub(super) struct Init<'a> {
 impl Init<'_> {
     /// When this process exits, the kernel kills every other one in the sandbox.
     pub(super) fn run(self, channel: &Channel) -> ! {
-        // Unwinding would run the supervisor's destructors here.
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         confined::serve(channel, || {
             let plan = self.plan;
-            let confined = self.confine(channel)?;
-            match plan.lifetime {
-                None => confined.run(Post::Init, &plan.process.invocation(), channel),
-                Some(_) => confined.dispatch(channel),
-            }
+            self.confine(channel)?.carry_out(plan, channel)
         })
     }
 

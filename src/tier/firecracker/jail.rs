@@ -73,7 +73,6 @@ pub(super) fn launch<'a>(
     let Forked::Parent(init) = forked.step("create the VMM's namespaces")? else {
         // While this copy is open, the supervisor's death would go unnoticed.
         drop(channel);
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         confined::serve(&inits_channel, || {
             die_with_supervisor(&inits_channel)?;
             limiter.cgroups.join()?;

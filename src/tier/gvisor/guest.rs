@@ -33,7 +33,6 @@ use crate::{
             confined::{self, Confined, install_stdio},
             limits::Limiter,
             protocol::{Handle, hand_over},
-            reaper::Post,
         },
         remote::agent,
     },
@@ -93,15 +92,9 @@ fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
         sys::process::fork_into(libc::CLONE_NEWPID, None).step("create a PID namespace")?
     else {
         drop(channel);
-        // Unwinding would run the agent's destructors here.
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         let channel = &inits_channel;
         confined::serve(channel, || {
-            let confined = confine(plan, command, stdio, expiry, channel)?;
-            match plan.lifetime {
-                None => confined.run(Post::Init, &plan.process.invocation(), channel),
-                Some(_) => confined.dispatch(channel),
-            }
+            confine(plan, command, stdio, expiry, channel)?.carry_out(plan, channel)
         })
     };
     let prepared = Prepared {

@@ -99,8 +99,6 @@ pub(super) fn launch<'a>(
     else {
         // While this copy is open, the supervisor's death would go unnoticed.
         drop(channel);
-        // Unwinding would run the supervisor's destructors here.
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         let (channel, cgroups) = (&inits_channel, &limiter.cgroups);
         confined::serve(channel, || {
             die_with_supervisor(channel)?;

@@ -23,7 +23,7 @@ use crate::{
         privileges, rootfs, terminal,
     },
     error::{Error, ErrorKind, Result, Step},
-    plan::Invocation,
+    plan::{Invocation, Plan},
     seccomp,
     sys::{self, channel::Channel, process::Forked},
     tier::{End, Stdio},
@@ -42,6 +42,8 @@ pub(crate) struct Confined {
 
 /// Does `work` in a forked process, which tells of a failure and exits.
 pub(crate) fn serve(channel: &Channel, work: impl FnOnce() -> Result<Infallible>) -> ! {
+    // Unwinding would run the parent's destructors here.
+    std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
     let Err(error) = work();
     // If this fails the supervisor is gone, and nobody is left to tell.
     let _ = channel.send(&FromInit::Failed(error));
@@ -74,6 +76,14 @@ impl Confined {
             .chain(self.command.fence())
             .collect();
         sys::process::close_all_from(first, &keep)
+    }
+
+    /// Runs the plan's command, or if it has a lifetime its calls.
+    pub(crate) fn carry_out(self, plan: &Plan, channel: &Channel) -> Result<Infallible> {
+        match plan.lifetime {
+            None => self.run(Post::Init, &plan.process.invocation(), channel),
+            Some(_) => self.dispatch(channel),
+        }
     }
 
     /// Starts the command on descriptors 0 to 2, and stays as its reaper.
@@ -122,7 +132,7 @@ impl Confined {
     }
 
     /// Stays, and forks a keeper for each call. It has no filter, since each call would inherit it.
-    pub(crate) fn dispatch(mut self, channel: &Channel) -> Result<Infallible> {
+    fn dispatch(mut self, channel: &Channel) -> Result<Infallible> {
         self.close_others(3, channel).step("close the caller's descriptors")?;
         self.command.bind_us_to_cores()?;
         tell(channel, &FromInit::Started { warnings: std::mem::take(&mut self.warnings) })?;

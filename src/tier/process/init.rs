@@ -18,7 +18,6 @@ use crate::{
             confined::{self, Confined, install_stdio},
             die_with_supervisor,
             protocol::hand_over,
-            reaper::Post,
             tracer::Tracer,
         },
     },
@@ -42,11 +41,7 @@ impl Init<'_> {
     pub(super) fn run(self, channel: &Channel) -> ! {
         confined::serve(channel, || {
             let plan = self.plan;
-            let confined = self.confine(channel)?;
-            match plan.lifetime {
-                None => confined.run(Post::Init, &plan.process.invocation(), channel),
-                Some(_) => confined.dispatch(channel),
-            }
+            self.confine(channel)?.carry_out(plan, channel)
         })
     }
 

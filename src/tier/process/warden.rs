@@ -86,8 +86,6 @@ impl Warden {
     /// It holds `init`'s end of the channel to the last, so the supervisor sees that close only
     /// when no process is left.
     pub(super) fn run(self, init: Init, channel: &Channel) -> ! {
-        // Unwinding would run the supervisor's destructors here.
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
         confined::serve(channel, || self.keep(init, channel))
     }
 
