@@ -14,8 +14,9 @@ fn spawn_until_ready(run: crate::harness::Run, script: &str) -> Running {
 }
 
 pub fn signals(on: &Subject) {
-    let running =
-        spawn_until_ready(on.exec(&[]), "trap 'echo told; exit 42' TERM; echo ready; read _");
+    // A shell that is signalled just before it blocks in `read` runs the trap only afterwards.
+    let script = "trap 'echo told; exit 42' TERM; echo ready; while :; do sleep 0.1; done";
+    let running = spawn_until_ready(on.exec(&[]), script);
     running.signal(Signal::TERM);
     assert_eq!(running.finish().exited(42).stdout, "told\n");
 }
