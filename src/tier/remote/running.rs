@@ -30,6 +30,7 @@ use crate::{
 };
 
 const MAX_STREAMS: usize = 1024;
+const MAX_EARLY_ORDERS: usize = 64;
 
 /// How long a runtime whose guest has gone gets to exit, and so to say why.
 const TIME_TO_EXPLAIN: Duration = Duration::from_secs(2);
@@ -70,6 +71,8 @@ pub(crate) struct Running<'a> {
     mux: Option<Mux>,
     launch: Option<Launch>,
     jobs: BTreeMap<Option<CallId>, Job>,
+    /// Those given before the start was heard of, which the command's first output can precede.
+    early_orders: Vec<(Option<CallId>, Order)>,
     calls: u64,
     doors: Vec<(Door, OwnedFd)>,
     /// On which connections are carried to and from the gateway.
@@ -99,6 +102,7 @@ impl<'a> Running<'a> {
             mux: None,
             launch: Some(launch),
             jobs: BTreeMap::new(),
+            early_orders: Vec::new(),
             calls: 0,
             doors: Vec::new(),
             gateway: None,
@@ -158,9 +162,10 @@ impl<'a> Running<'a> {
                 .and_then(|mux| mux.send(&ToGuest::Order(call, order)))
                 .step("reach the guest");
         }
-        // Nothing runs yet that could be told.
         if matches!(order, Order::Kill) {
             self.destroy();
+        } else if self.early_orders.len() < MAX_EARLY_ORDERS {
+            self.early_orders.push((call, order));
         }
         Ok(())
     }
@@ -365,6 +370,9 @@ impl<'a> Running<'a> {
             terminal = Some(theirs.into());
         }
         self.machine.boundary.on_contact();
+        for (call, order) in take(&mut self.early_orders) {
+            self.mux()?.send(&ToGuest::Order(call, order))?;
+        }
         let doors = if call.is_none() { take(&mut self.doors) } else { Vec::new() };
         Ok(Some((call, Ok(Event::Started { terminal, doors }))))
     }
