@@ -29,7 +29,7 @@ use super::{
     reply::Reply,
     request_path::{self, UPGRADE},
     secrets::Mask,
-    upload::Upload,
+    upload::{self, Upload},
 };
 use crate::plan::peer::Peer;
 
@@ -127,7 +127,14 @@ impl Session {
     ) -> Result<Answer, NoReply> {
         let Connection { context, route, .. } = &*self.link.connection;
         let is_upgrade = keep_upgrade(&mut request);
-        let (rule, claimed) = self.authorise(&request, is_upgrade)?;
+        let (rule, claimed) = match self.authorise(&request, is_upgrade) {
+            Ok(allowed) => allowed,
+            Err(refusal @ Refusal::Malformed(_)) => return Err(refusal.into()),
+            Err(refusal) => {
+                upload::discard(request).await;
+                return Err(refusal.into());
+            }
+        };
         record.rule = rule;
         record.host = record.host.take().or_else(|| Some(claimed?.name()?.to_string()));
         context.journal.log(record);

@@ -9,6 +9,7 @@ use std::{
     time::Duration,
 };
 
+use http_body_util::BodyExt;
 use hyper::{
     Request, StatusCode, Version,
     body::{Body, Bytes, Frame, Incoming, SizeHint},
@@ -20,6 +21,18 @@ use super::flush::{Backlog, Debt};
 
 /// As curl waits, since many servers never say `100 Continue`.
 const TIME_TO_CONTINUE: Duration = Duration::from_secs(1);
+
+const TIME_TO_DISCARD: Duration = Duration::from_millis(500);
+
+/// Reads the body of a refused request. Left unread, it resets the stream, and a client may then
+/// report that in place of the reply.
+pub(super) async fn discard(request: Request<Incoming>) {
+    if !request.headers().contains_key(EXPECT) {
+        let mut body = request.into_body();
+        let read = async { while let Some(Ok(_)) = body.frame().await {} };
+        timeout(TIME_TO_DISCARD, read).await.unwrap_or(());
+    }
+}
 
 pub(super) struct Upload {
     body: Incoming,
