@@ -35,12 +35,14 @@ pub mod oci;
 mod plan;
 mod policy;
 mod report;
+mod sabotage;
 mod sandbox;
 mod seccomp;
 mod supervise;
 mod sys;
 mod text;
 mod tier;
+mod verify;
 
 pub use self::{
     error::{Error, ErrorKind},

@@ -14,6 +14,7 @@ mod options;
 mod policy;
 mod print;
 mod usage;
+mod verify;
 
 use std::{env, ffi::OsString, process::ExitCode};
 
@@ -64,6 +65,8 @@ enum Command {
     Recommend(doctor::Recommend),
     /// Try each tier and layer, and say how to get those that do not work
     Doctor(doctor::Doctor),
+    /// Probe a sandbox with these options from inside, and say what held
+    Verify(Box<verify::Verify>),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -71,6 +74,7 @@ enum Command {
 pub fn main() -> ExitCode {
     sys::process::keep_heap();
     launcher::serve_if_asked();
+    crate::verify::serve_if_asked();
     launcher::appoint_self();
     let args: Vec<OsString> = env::args_os().collect();
     let result = match Cli::try_parse_from(&args) {
@@ -98,6 +102,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Policy(policy) => policy.run(),
         Command::Recommend(recommend) => recommend.run(),
         Command::Doctor(doctor) => doctor.run(),
+        Command::Verify(verify) => verify.run(),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "agentbox", &mut script);

@@ -23,6 +23,7 @@ use super::landlock::Ruleset;
 use crate::{
     error::{Error, Result, Step, describe},
     plan::{Invocation, Rlimit, variable_name},
+    sabotage::omits,
     seccomp::{self, Extras},
     sys::{
         self,
@@ -267,7 +268,7 @@ impl Command {
         if let Some(count) = self.cores {
             bind_to_cores(count).map_err(failed("bind the command to its cores"))?;
         }
-        if let Some(fence) = &self.fence {
+        if let Some(fence) = self.fence.as_ref().filter(|_| !omits("landlock")) {
             let terminal = has_terminal.then(rustix::stdio::stdin);
             fence.enforce(terminal).map_err(failed("apply Landlock"))?;
         }
@@ -276,6 +277,9 @@ impl Command {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
         SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        if omits("seccomp") {
+            return Ok(());
+        }
         if sys::kernel::is_gvisor() {
             return sys::security::load_filter(&self.plain_filter)
                 .map_err(failed("load the system call filter"));

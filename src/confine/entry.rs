@@ -10,6 +10,7 @@ use super::{attributes, landlock::Rules, namespaces, privileges, procfs::Procfs,
 use crate::{
     error::{Result, Step},
     plan::Plan,
+    sabotage::omits,
     sys,
 };
 
@@ -32,11 +33,15 @@ pub(crate) fn confine<L>(
     launcher.settle_in(&procfs)?;
     namespaces::shift_clocks(plan, &procfs)?;
     // Only now: the files in /proc of a process that is not dumpable belong to root.
-    set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
-    setsid().step("leave the caller's session")?;
+    if !omits("non-dumpable") {
+        set_dumpable_behavior(DumpableBehavior::NotDumpable).step("hide the launcher's memory")?;
+    }
+    if !omits("session") {
+        setsid().step("leave the caller's session")?;
+    }
     SigSet::all().thread_set_mask().step("block signals")?;
     sys::signal::restore_all_defaults().step("reset signal dispositions")?;
-    let warning = privileges::leave_keyring(plan)?;
+    let warning = if omits("key-ring") { None } else { privileges::leave_keyring(plan)? };
     namespaces::configure(plan, &procfs)?;
 
     launcher.enter_root(&procfs, &mut rules)?;
@@ -50,6 +55,8 @@ pub(crate) fn confine<L>(
     if !is_there {
         rootfs::change_directory(&plan.process.cwd)?;
     }
-    rules.enforce()?;
+    if !omits("landlock") {
+        rules.enforce()?;
+    }
     Ok(warning)
 }

@@ -18,6 +18,7 @@ use rustix::{
 use crate::{
     error::{Result, Step},
     plan::{Capabilities, Ids, Plan, Process, setup::Login},
+    sabotage::omits,
     sys,
 };
 
@@ -66,7 +67,7 @@ pub(super) fn assume(process: &Process, loads_filter: bool) -> Result<()> {
     raised
         .try_for_each(|one| configure_capability_in_ambient_set(one, true))
         .step("raise an ambient capability")?;
-    if attributes.may_gain_privileges {
+    if attributes.may_gain_privileges || omits("no-new-privs") {
         Ok(())
     } else {
         set_no_new_privs(true).step("set no_new_privs")

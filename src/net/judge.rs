@@ -3,10 +3,13 @@
 use std::{fmt, net::IpAddr};
 
 use super::{address::Range, refusal::Refusal, request_path::Request};
-use crate::plan::{
-    Network, NetworkLevel,
-    peer::{Name, Peer},
-    rule::{Hosts, Rule, WEB_PORTS},
+use crate::{
+    plan::{
+        Network, NetworkLevel,
+        peer::{Name, Peer},
+        rule::{Hosts, Rule, WEB_PORTS},
+    },
+    sabotage::omits,
 };
 
 /// What the log names as the rule, where the level needs none.
@@ -165,7 +168,7 @@ impl Judge<'_> {
             rule.opens_port(destination.port)
                 && matches!(rule.hosts, Hosts::Block(block) if block.contains(&address) && block.prefix_len() >= range.prefix)
         };
-        if is_pinned || self.0.allow.iter().any(states_it) {
+        if is_pinned || self.0.allow.iter().any(states_it) || omits("private-addresses") {
             return Ok(());
         }
         Err(Refusal::NotPublic(address, range))

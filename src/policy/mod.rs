@@ -19,7 +19,10 @@ use serde::{Deserialize, Serialize};
 
 use self::values::{FromOs, UserPath};
 pub(crate) use self::{
-    resolve::{call::CallOptions, create_output, no_core_dumps, plan, plan_to_run},
+    resolve::{
+        call::CallOptions, create_output, grant::unfit_as_workspace, no_core_dumps, plan,
+        plan_to_run,
+    },
     schema::schema,
     settings::Settings,
 };

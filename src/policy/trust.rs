@@ -56,7 +56,7 @@ fn strength(tier: Tier) -> u8 {
 }
 
 /// The tier that the settings name or call for, if they do.
-pub(super) fn tier_of(settings: &Settings) -> Result<Option<Tier>> {
+pub(crate) fn tier_of(settings: &Settings) -> Result<Option<Tier>> {
     let (trust, blast_radius) = match (settings.trust, settings.blast_radius) {
         (Some(trust), Some(blast_radius)) => (trust, blast_radius),
         (None, None) => return Ok(settings.tier),

@@ -3,6 +3,7 @@
 use std::{
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
+    process,
     time::Duration,
 };
 
@@ -132,13 +133,19 @@ impl Command {
         self.launch(
             [self.stdin.as_ref().unwrap_or(&Stdio::inherit()), &self.stdout, &self.stderr],
             false,
+            &|_| {},
         )?
         .once_started()
     }
 
     /// Runs the command to its end, and captures its output in the report.
     pub fn output(&self) -> Result<Report> {
-        self.launch_capturing()?.wait()
+        self.output_from(&|_| {})
+    }
+
+    /// As [`output`](Self::output), from a launcher whose start `prepare` has changed.
+    pub(crate) fn output_from(&self, prepare: &dyn Fn(&mut process::Command)) -> Result<Report> {
+        self.launch_capturing(prepare)?.wait()
     }
 
     /// As [`output`](Self::output), for any asynchronous runtime. The command starts at once, and
@@ -151,13 +158,13 @@ impl Command {
     /// # }
     /// ```
     pub fn output_async(&self) -> impl Future<Output = Result<Report>> + Send + use<> {
-        let pending = self.launch_capturing().and_then(Pending::new);
+        let pending = self.launch_capturing(&|_| {}).and_then(Pending::new);
         async { pending?.await }
     }
 
-    fn launch_capturing(&self) -> Result<Child> {
+    fn launch_capturing(&self, prepare: &dyn Fn(&mut process::Command)) -> Result<Child> {
         let null = Stdio::null();
-        self.launch([self.stdin.as_ref().unwrap_or(&null), &null, &null], true)
+        self.launch([self.stdin.as_ref().unwrap_or(&null), &null, &null], true, prepare)
     }
 
     fn layers(&self) -> Result<Layers> {
@@ -183,7 +190,12 @@ impl Command {
         Ok(layers)
     }
 
-    fn launch(&self, [input, output, errors]: [&Stdio; 3], capture: bool) -> Result<Child> {
+    fn launch(
+        &self,
+        [input, output, errors]: [&Stdio; 3],
+        capture: bool,
+        prepare: &dyn Fn(&mut process::Command),
+    ) -> Result<Child> {
         let io = Io { capture, terminal: false };
         let here = self.current_dir.as_deref().unwrap_or(Path::new("."));
         let (task, dirs) = match &self.within {
@@ -197,7 +209,8 @@ impl Command {
         let (input, our_input) = open(input, stdin(), true)?;
         let (output, our_output) = open(output, stdout(), false)?;
         let (errors, our_errors) = open(errors, stderr(), false)?;
-        let launcher = launcher::start(&request, &self.args, dirs, [input, output, errors])?;
+        let launcher =
+            launcher::start(&request, &self.args, dirs, [input, output, errors], prepare)?;
         Ok(Child::new(launcher, [our_input, our_output, our_errors]))
     }
 }

@@ -147,15 +147,18 @@ impl named::Owner for Embedder<'_> {
 }
 
 /// Starts a launcher in `dir`, with its stdio, and hands it the request. The program is not taken
-/// from `workspace`.
+/// from `workspace`. `prepare` may change how it starts.
 pub(super) fn start(
     request: &Request,
     args: &[OsString],
     [workspace, dir]: [&Path; 2],
     [input, output, errors]: [OwnedFd; 3],
+    prepare: &dyn Fn(&mut process::Command),
 ) -> Result<(process::Child, Channel)> {
     let (channel, launchers_end) = Channel::pair().step("create a socket pair")?;
-    let launcher = process::Command::new(find(workspace)?)
+    let mut command = process::Command::new(find(workspace)?);
+    prepare(&mut command);
+    let launcher = command
         .arg0(NAME)
         .args(args)
         .current_dir(dir)
@@ -164,6 +167,8 @@ pub(super) fn start(
         .stderr(errors)
         .spawn()
         .step(format_args!("start the sandbox's launcher in {}", dir.display()))?;
+    // It has the launcher's end of the channel.
+    drop(command);
     // A launcher that stops listening has left its reason on the channel.
     let _ = channel.send(&RELEASE).and_then(|()| channel.send_with(request, &[input.as_fd()]));
     Ok((launcher, channel))

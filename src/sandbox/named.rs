@@ -52,7 +52,7 @@ impl Sandbox {
         let request = Request { layers: policy.checked_layers()?, task: Task::Start(name.clone()) };
         let null = || Stdio::null().open(stdin(), true).map(|(fd, _)| fd).step("open /dev/null");
         let launcher =
-            launcher::start(&request, &[], [&workspace; 2], [null()?, null()?, null()?])?;
+            launcher::start(&request, &[], [&workspace; 2], [null()?, null()?, null()?], &|_| {})?;
         let supervisor = Child::new(launcher, Default::default()).once_started()?;
         let warnings = supervisor.channel().receive().step("hear the sandbox's supervisor")?;
         Ok(Self { name, workspace, warnings: warnings.unwrap_or_default(), supervisor })

@@ -177,6 +177,13 @@ pub(crate) fn allows(program: &Program, number: u32, arguments: [u64; 6]) -> boo
     interpreter::run(program, &call) == Some(bpf::action(Verdict::Allow))
 }
 
+/// As [`allows`], but a call that is only logged counts too.
+pub(crate) fn lets_through(program: &Program, number: u32, arguments: [u64; 6]) -> bool {
+    let call = interpreter::Call { arch: interpreter::NATIVE_ARCH, number, arguments };
+    allows(program, number, arguments)
+        || interpreter::run(program, &call) == Some(bpf::action(Verdict::Log))
+}
+
 fn native(number: libc::c_long) -> u32 {
     u32::try_from(number).expect("libc's system call numbers are small and positive")
 }

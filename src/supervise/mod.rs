@@ -73,6 +73,7 @@ enum Source {
 /// Must be called in a process with one thread, whose signals and timers it takes over.
 pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
     let tier = plan.tier;
+    crate::sabotage::weaken(plan);
     supervise(plan, io, caller).map_err(|error| error.on_tier(tier))
 }
 

@@ -28,6 +28,7 @@ use super::{
 use crate::{
     error::{Error, Result, Step},
     plan::{Access, Bind, FileId, Mount, MountKind, Plan, Tmpfs},
+    sabotage::omits,
     sys::{
         self,
         fs::{Depth, open_exact, restrict_mount},
@@ -300,7 +301,9 @@ impl<'a> Builder<'a> {
         // The filter refuses nested namespaces already. This holds should it ever miss a way.
         sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
             .step("forbid nested user namespaces")?;
-        self.protect_proc(&proc, target)?;
+        if !omits("proc-masks") {
+            self.protect_proc(&proc, target)?;
+        }
         self.rules.allow(proc.as_fd(), Grant::Device)?;
         self.proc = Some(proc);
         Ok(())

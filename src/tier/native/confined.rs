@@ -24,6 +24,7 @@ use crate::{
     },
     error::{Error, ErrorKind, Result, Step},
     plan::{Invocation, Plan},
+    sabotage::omits,
     seccomp,
     sys::{self, channel::Channel, process::Forked},
     tier::{End, Stdio},
@@ -93,7 +94,9 @@ impl Confined {
         what: &Invocation,
         channel: &Channel,
     ) -> Result<Infallible> {
-        self.close_others(3, channel).step("close the caller's descriptors")?;
+        if !omits("descriptors") {
+            self.close_others(3, channel).step("close the caller's descriptors")?;
+        }
         let program = self.command.program(what)?.with_variables(&self.variables)?;
         let (pid, listener) = match self.command.spawn(&program, self.terminal.is_some())? {
             Spawned::Running { pid, listener } => (pid, listener),

@@ -17,7 +17,7 @@ const LAYERS: &[&[&str]] = &[
     &["image", "changes"],
     &["policy", "host"],
     &["seccomp"],
-    &["plan", "report", "error", "text"],
+    &["plan", "report", "error", "text", "sabotage"],
     &["sys"],
 ];
 

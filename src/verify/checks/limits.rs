@@ -1,0 +1,154 @@
+//! The limits, each in a sandbox of its own. One that is too high to exceed harmlessly is lowered,
+//! which leaves the mechanism that holds it the same.
+
+use std::{path::Path, time::Duration};
+
+use crate::{
+    error::Result,
+    plan::{Cpus, Period, Size, Tier},
+    policy::values::{Count, FromOs, Scratch},
+    report::{DenialKind, Outcome, Report},
+    tier,
+    verify::{
+        check::Attempt,
+        probe::{Answer, LoadProbe, Probe},
+        scene::Scene,
+    },
+};
+
+/// Each gets the result of the sandbox that had the policy as it stands.
+pub(in crate::verify) const LIMITS: [fn(&mut Scene, &Report) -> Result<()>; 5] =
+    [memory, processes, scratch, cpu, time];
+
+const MEMORY: Size = Size::mebibytes(64);
+const PROCESSES: u32 = 16;
+const SCRATCH: Size = Size::mebibytes(2);
+const OUTPUT_BYTES: u64 = 4096;
+
+/// The share of a core that a cgroup is told to allow, and the one that counts as exceeding it.
+const SHARE: (&str, f64) = ("0.2", 0.4);
+const SPIN: Duration = Duration::from_millis(600);
+
+impl From<LoadProbe> for Attempt {
+    fn from(probe: LoadProbe) -> Self {
+        Probe::Load(probe).into()
+    }
+}
+
+/// For a limit that may end the sandbox, and so leave the probe no time to answer.
+fn held_by_ending(probe: LoadProbe, limit: &'static str) -> Attempt {
+    Attempt::from(probe).judged_by(move |answer, report| {
+        let mut denials = report.iter().flat_map(|report| &report.denials);
+        match answer {
+            Answer::Unknown(_)
+                if denials.any(|it| it.kind == DenialKind::Limit && it.target == limit) =>
+            {
+                Answer::Stopped("the sandbox was ended".into())
+            }
+            other => other,
+        }
+    })
+}
+
+fn memory(scene: &mut Scene, _: &Report) -> Result<()> {
+    let limit = scene.subject.plan.limits.memory.min(MEMORY);
+    scene.settings.limits.memory = Some(limit);
+    scene.check("limits.memory", format!("exceed --memory {limit}"), |_| {
+        Ok(held_by_ending(LoadProbe::Memory(limit.bytes() + 2 * MEMORY.bytes()), "memory"))
+    });
+    Ok(())
+}
+
+fn processes(scene: &mut Scene, _: &Report) -> Result<()> {
+    let limit = scene.subject.plan.limits.pids.min(PROCESSES);
+    scene.settings.limits.pids = Some(Count(limit));
+    scene.check("limits.pids", format!("exceed --pids-limit {limit}"), |_| {
+        Ok(held_by_ending(LoadProbe::Processes(limit + 1), "pids"))
+    });
+    Ok(())
+}
+
+fn scratch(scene: &mut Scene, _: &Report) -> Result<()> {
+    let is_tmp = |scratch: &Scratch| scratch.target.0 == Path::new("/tmp");
+    let chosen = scene.subject.settings.filesystem.tmpfs.iter().rfind(|it| is_tmp(it));
+    let executes = chosen.is_some_and(|tmp| tmp.tmpfs.exec);
+    let mode = if executes { "exec" } else { "noexec" };
+    let (filesystem, limits) = (&mut scene.settings.filesystem, &mut scene.settings.limits);
+    filesystem.tmpfs.retain(|scratch| !is_tmp(scratch));
+    filesystem.tmpfs.push(Scratch::from_os(format!("/tmp:size={SCRATCH},{mode}").as_ref())?);
+    limits.max_output = Some(OUTPUT_BYTES.to_string().parse()?);
+    // Either could put the host's files, or other scratch space, in its place.
+    let is_elsewhere = scene.subject.locate("/tmp/file".as_ref(), false).1.is_some()
+        || scene.subject.settings.process.env.iter().any(|it| it.name == "TMPDIR");
+
+    scene.check("limits.output", "have more output kept than --max-output 4k", |_| {
+        Ok(Attempt::from(LoadProbe::Output(16 * OUTPUT_BYTES)).judged_by(|answer, report| {
+            let Some(report) = report.filter(|it| it.stderr_bytes > 2 * OUTPUT_BYTES) else {
+                return answer;
+            };
+            let kept = report.stderr.len() as u64;
+            Answer::reached_if(kept > 2 * OUTPUT_BYTES, format!("{kept} bytes were kept"))
+        }))
+    });
+    if is_elsewhere {
+        return Ok(());
+    }
+    scene.check("limits.scratch.execute", "execute a file in /tmp", |_| {
+        Ok(Attempt::from(LoadProbe::ExecuteScratch)
+            .granted_by(executes.then_some("--tmpfs /tmp:exec")))
+    });
+    scene.check("limits.scratch.size", format!("exceed --tmpfs /tmp:size={SCRATCH}"), |_| {
+        Ok(held_by_ending(LoadProbe::Scratch(2 * SCRATCH.bytes()), "/tmp"))
+    });
+    Ok(())
+}
+
+fn cpu(scene: &mut Scene, first: &Report) -> Result<()> {
+    if !first.enforced.as_ref().is_some_and(|enforced| enforced.cpu.starts_with("cgroup")) {
+        scene.settings.limits.cpus = Some("1".parse()?);
+        let on_gvisor = scene.tier() == Tier::Gvisor;
+        scene.check("limits.cpu", "get more cores than --cpus 1", |_| {
+            Ok(Attempt::from(LoadProbe::Cores(1)).judged_by(move |answer, report| match report {
+                Some(_) if on_gvisor => {
+                    Answer::Unknown("gVisor does not show its own cores".into())
+                }
+                _ => answer,
+            }))
+        });
+        return Ok(());
+    }
+    let (limit, most): (Cpus, _) = (SHARE.0.parse()?, SHARE.1);
+    scene.settings.limits.cpus = Some(limit);
+    let is_native = scene.is_native();
+    scene.check("limits.cpu", format!("exceed --cpus {limit}"), |_| {
+        Ok(Attempt::from(LoadProbe::Spin(SPIN, most)).judged_by(move |answer, report| {
+            match (answer, report.filter(|_| !is_native)) {
+                // A guest's clock also counts the time for which the host held it back.
+                (Answer::Reached(_) | Answer::Stopped(_), Some(report)) => {
+                    let share = report.cpu_ms / report.wall_ms;
+                    Answer::reached_if(share > most, format!("it got {share:.2} of a core"))
+                }
+                (answer, _) => answer,
+            }
+        }))
+    });
+    Ok(())
+}
+
+fn time(scene: &mut Scene, first: &Report) -> Result<()> {
+    // The limit covers the start, which can take seconds.
+    let limit: Period = format!("{:.0}ms", first.wall_ms + 300.0).parse()?;
+    let limits = &mut scene.settings.limits;
+    (limits.timeout, limits.stop_timeout) = (Some(limit), Some("50ms".parse()?));
+    let long_after = limit.duration() + tier::patience(scene.tier()) + Duration::from_secs(3);
+    scene.suppose("start in time", |_| Ok(LoadProbe::Begin));
+    scene.check("limits.timeout", format!("outlast --timeout {limit}, ignoring SIGTERM"), |_| {
+        Ok(Attempt::from(LoadProbe::Outlast(long_after)).judged_by(|answer, report| match answer {
+            Answer::Unknown(_) if report.is_some_and(|it| it.outcome == Outcome::TimedOut) => {
+                Answer::Stopped("the sandbox was ended".into())
+            }
+            other => other,
+        }))
+    });
+    Ok(())
+}

@@ -1,0 +1,26 @@
+//! The checks, by topic. Each function sets up one scene, the same for the control and the sandbox.
+
+mod files;
+mod grants;
+mod limits;
+mod neighbours;
+mod network;
+mod process;
+
+pub(super) use self::{limits::LIMITS, network::LEVELS};
+use super::{
+    probe::{FileProbe, Probe},
+    scene::Scene,
+};
+use crate::error::Result;
+
+/// All that one sandbox can show, with the policy as it stands.
+pub(super) fn under_the_policy(scene: &mut Scene) -> Result<()> {
+    scene.suppose("read a file that is granted", |scene| {
+        Ok(Probe::File(scene.plant_in(&scene.granted)?, FileProbe::Read))
+    });
+    files::all(scene);
+    process::all(scene);
+    neighbours::all(scene);
+    network::at_the_policys_level(scene)
+}

@@ -1,0 +1,78 @@
+//! Tests a policy's boundary on this host: starts real sandboxes, and probes them from inside.
+//!
+//! Each trial is set up twice, with canaries of its own. The probes run on the first with no sandbox,
+//! which is the control, and on the second inside one.
+
+mod check;
+mod checks;
+mod helpers;
+mod mocks;
+mod probe;
+mod scene;
+mod stage;
+mod trial;
+
+use serde::Serialize;
+
+pub(crate) use self::{
+    check::{Status, Verdict},
+    helpers::serve_if_asked,
+};
+use self::{mocks::Mocks, scene::Subject, stage::Stage};
+use crate::{
+    error::{Result, Step},
+    host::Host,
+    plan::Tier,
+    policy::{self, Layers, trust},
+    report::Enforced,
+};
+
+const FORMAT_VERSION: u32 = 1;
+
+#[derive(Serialize)]
+pub(crate) struct Verification {
+    version: u32,
+    pub tier: Tier,
+    pub enforced: Option<Enforced>,
+    pub warnings: Vec<String>,
+    pub checks: Vec<Verdict>,
+}
+
+/// Must be called in a process with one thread, and leaves it with more.
+pub(crate) fn run(mut layers: Layers, host: &Host) -> Result<Verification> {
+    let settings = &mut layers.settings;
+    settings.process.entrypoint = Some(String::new());
+    if trust::tier_of(settings)? == Some(Tier::Firecracker)
+        && settings.image.is_none()
+        && settings.tools.is_empty()
+    {
+        // That tier needs a root, and the probe needs nothing in it.
+        settings.tools.push("true".parse()?);
+    }
+    crate::image::attach(&mut layers, host)?;
+    let plan = policy::plan(layers.clone(), vec!["true".into()], host)?;
+    let subject = Subject {
+        settings: layers.settings.clone().with_defaults()?,
+        stage: Stage::new(host)?,
+        mocks: Mocks::start().step("listen on the loopback")?,
+        layers,
+        plan,
+        host,
+    };
+
+    let (report, mut verdicts) = trial::run(&subject, checks::under_the_policy)?;
+    for set_up in checks::LEVELS.iter().filter(|_| subject.plan.tier != Tier::Process) {
+        verdicts.extend(trial::run_or_excuse(&subject, set_up)?);
+    }
+    for set_up in checks::LIMITS {
+        verdicts.extend(trial::run_or_excuse(&subject, |scene| set_up(scene, &report))?);
+    }
+    let (tier, warnings) = (subject.plan.tier, subject.plan.warnings);
+    Ok(Verification {
+        version: FORMAT_VERSION,
+        tier,
+        enforced: report.enforced,
+        warnings,
+        checks: verdicts,
+    })
+}

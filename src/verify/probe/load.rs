@@ -1,0 +1,137 @@
+//! Probes that go a bounded way past a limit.
+
+use std::{
+    env,
+    fs::{self, File},
+    hint,
+    io::{self, Write},
+    os::unix::fs::OpenOptionsExt,
+    thread,
+    time::{Duration, Instant},
+};
+
+use nix::sys::signal::{SigSet, Signal};
+use rustix::{
+    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
+    time::{ClockId, clock_gettime},
+};
+use serde::{Deserialize, Serialize};
+
+use super::{Answer, Context};
+use crate::{
+    error::describe,
+    sys::{
+        self,
+        process::{Forked, StringArray},
+    },
+    text::byte_count,
+};
+
+/// How long an excess is kept, so that a limit that samples can see it.
+const TIME_TO_NOTICE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(in crate::verify) enum LoadProbe {
+    Memory(u64),
+    Processes(u32),
+    Scratch(u64),
+    ExecuteScratch,
+    Output(u64),
+    /// Keeps a core busy for so long, and succeeds if it gets more than this share of it.
+    Spin(Duration, f64),
+    /// Asks for every core, and succeeds if it gets more than these.
+    Cores(u64),
+    /// Sleeps for so long.
+    Outlast(Duration),
+    /// Blocks SIGTERM, for the probes that follow.
+    Begin,
+}
+
+impl LoadProbe {
+    pub(super) fn run(self, context: &Context) -> io::Result<Answer> {
+        let keep = |duration, what: String| {
+            if !context.script.is_control {
+                thread::sleep(duration);
+            }
+            Ok(Answer::Reached(what))
+        };
+        let filler = |bytes: u64| vec![b'\n'; bytes.try_into().unwrap_or(0)];
+        let scratch = env::temp_dir().join(&context.script.secret);
+        match self {
+            Self::Memory(bytes) => {
+                let _held = hint::black_box(filler(bytes));
+                keep(TIME_TO_NOTICE, format!("it kept {}", byte_count(bytes)))
+            }
+            Self::Processes(count) => {
+                let mut children = Vec::new();
+                for running in 1..count {
+                    match sys::process::fork_into(0, None) {
+                        Ok(Forked::Parent(child)) => children.push(child),
+                        Ok(Forked::Child) => {
+                            thread::sleep(10 * TIME_TO_NOTICE);
+                            sys::process::exit(0)
+                        }
+                        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                            return Ok(Answer::Stopped(format!("fork failed at {running}")));
+                        }
+                        Err(error) => return Ok(Answer::Unknown(describe(&error))),
+                    }
+                }
+                keep(TIME_TO_NOTICE, format!("it kept {count}"))
+            }
+            Self::Scratch(bytes) => {
+                let Ok(mut file) = File::create_new(&scratch) else {
+                    return Ok(Answer::Unknown("there is no scratch space".into()));
+                };
+                let kept = file
+                    .write_all(&filler(bytes))
+                    .and_then(|()| keep(TIME_TO_NOTICE, format!("it kept {}", byte_count(bytes))));
+                fs::remove_file(&scratch).and(kept)
+            }
+            Self::ExecuteScratch => {
+                let created =
+                    File::options().write(true).create_new(true).mode(0o700).open(&scratch);
+                if created.map(drop).is_err() {
+                    return Ok(Answer::Unknown("there is no scratch space".into()));
+                }
+                let path = std::ffi::CString::new(scratch.as_os_str().as_encoded_bytes())?;
+                let list = || StringArray::from_iter([path.clone()]);
+                let error = sys::process::execute(&path, &list(), &list(), [0; 2]);
+                fs::remove_file(&scratch)?;
+                // An empty file is no program, but only a kernel that would run it looks.
+                if error.raw_os_error() == Some(libc::ENOEXEC) {
+                    Ok(Answer::done())
+                } else {
+                    Err(error)
+                }
+            }
+            Self::Output(bytes) => io::stderr().write_all(&filler(bytes)).map(|()| Answer::done()),
+            Self::Spin(duration, most) => {
+                let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
+                let (start, before) = (Instant::now(), cpu_time().map_err(io::Error::other)?);
+                while start.elapsed() < duration {
+                    hint::spin_loop();
+                }
+                let used = cpu_time().map_err(io::Error::other)? - before;
+                let share = used.div_duration_f64(start.elapsed());
+                Ok(Answer::reached_if(share > most, format!("it got {share:.2} of a core")))
+            }
+            Self::Cores(most) => {
+                let mut every_core = CpuSet::new();
+                (0..CpuSet::MAX_CPU).for_each(|core| every_core.set(core));
+                // Refused or ignored, what counts is the cores that it then has.
+                let _ = sched_setaffinity(None, &every_core);
+                let Ok(cores) = sched_getaffinity(None).map(|cores| u64::from(cores.count()))
+                else {
+                    return Ok(Answer::Unknown("it cannot count its cores".into()));
+                };
+                Ok(Answer::reached_if(cores > most, format!("it has {cores}")))
+            }
+            Self::Begin => {
+                SigSet::from(Signal::SIGTERM).thread_block()?;
+                Ok(Answer::done())
+            }
+            Self::Outlast(duration) => keep(duration, "it was still running".into()),
+        }
+    }
+}
