@@ -4,17 +4,17 @@ use std::{
     ffi::{CString, OsString},
     fs::{self, File},
     io::{self, Write},
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, OwnedFd},
     path::Path,
 };
 
 use rustix::{
-    fs::{AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags, chmodat, openat, openat2, unlinkat},
+    fs::{AtFlags, CWD, Dir, Mode, OFlags, ResolveFlags, chmod, fstat, openat, openat2, unlinkat},
     io::Errno,
     path::Arg,
 };
 
-use crate::{sys::security::random, text::hexadecimal};
+use crate::{plan::FileId, sys::security::random, text::hexadecimal};
 
 /// A reader sees the old content or the new, and never a part.
 pub(crate) fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
@@ -46,29 +46,31 @@ pub(crate) fn names_in(dir: impl AsFd) -> io::Result<Vec<CString>> {
 }
 
 /// Deletes `name` and all beneath it, whatever their modes and however deep. It follows no link and
-/// enters no mount.
+/// enters no mount, even if a process is still at work in there.
 pub(crate) fn remove_at(parent: impl AsFd, name: impl Arg + Copy) -> io::Result<()> {
-    let Some(mut dir) = unlink_or_enter(&parent, name, ResolveFlags::empty())? else {
+    let Some((mut dir, id)) = unlink_or_enter(&parent, name, ResolveFlags::empty())? else {
         return Ok(());
     };
     // What is left to do at each level, last of which is the directory that we are in. Going back
     // by `..` takes one descriptor at any depth.
-    let mut levels = vec![names_in(&dir)?];
-    while let Some(left) = levels.last_mut() {
+    let mut levels = vec![(id, names_in(&dir)?)];
+    while let Some((_, left)) = levels.last_mut() {
         match left
             .last()
             .map(|name| unlink_or_enter(&dir, name.as_c_str(), ResolveFlags::NO_XDEV))
             .transpose()?
         {
-            Some(Some(child)) => {
-                levels.push(names_in(&child)?);
+            Some(Some((child, id))) => {
+                levels.push((id, names_in(&child)?));
                 dir = child;
             }
             Some(None) => drop(left.pop()),
             None => {
                 levels.pop();
-                if let Some(emptied) = levels.last_mut().and_then(Vec::pop) {
-                    dir = openat(&dir, c"..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+                if let Some((id, left)) = levels.last_mut()
+                    && let Some(emptied) = left.pop()
+                {
+                    dir = go_back(&dir, *id)?;
                     unlinkat(&dir, &emptied, AtFlags::REMOVEDIR)?;
                 }
             }
@@ -77,11 +79,21 @@ pub(crate) fn remove_at(parent: impl AsFd, name: impl Arg + Copy) -> io::Result<
     Ok(unlinkat(parent, name, AtFlags::REMOVEDIR)?)
 }
 
+/// The parent of `dir`, if that is still `expected`. From a directory that has been moved up, the
+/// way back would lead out of the tree.
+fn go_back(dir: &OwnedFd, expected: FileId) -> io::Result<OwnedFd> {
+    let parent = openat(dir, c"..", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    if FileId::from(&fstat(&parent)?) != expected {
+        return Err(io::Error::other("a directory was moved while it was being removed"));
+    }
+    Ok(parent)
+}
+
 fn unlink_or_enter(
     parent: impl AsFd,
     name: impl Arg + Copy,
     resolve: ResolveFlags,
-) -> io::Result<Option<OwnedFd>> {
+) -> io::Result<Option<(OwnedFd, FileId)>> {
     match unlinkat(&parent, name, AtFlags::empty()) {
         Ok(()) | Err(Errno::NOENT) => Ok(None),
         Err(Errno::ISDIR) => {
@@ -92,8 +104,12 @@ fn unlink_or_enter(
                 Mode::empty(),
                 resolve,
             )?;
-            chmodat(&parent, name, Mode::RWXU, AtFlags::empty())?;
-            Ok(Some(dir))
+            let stat = fstat(&dir)?;
+            if !Mode::from(stat.st_mode).contains(Mode::RWXU) {
+                // Not by its name, which may be a link's by now.
+                chmod(format!("/proc/self/fd/{}", dir.as_raw_fd()), Mode::RWXU)?;
+            }
+            Ok(Some((dir, FileId::from(&stat))))
         }
         Err(errno) => Err(errno.into()),
     }
@@ -101,7 +117,12 @@ fn unlink_or_enter(
 
 #[cfg(test)]
 mod tests {
-    use std::os::unix::fs::{PermissionsExt, symlink};
+    use std::{
+        os::unix::fs::{PermissionsExt, symlink},
+        thread,
+    };
+
+    use rustix::fs::{RenameFlags, renameat_with};
 
     use super::*;
 
@@ -116,5 +137,49 @@ mod tests {
         fs::set_permissions(tree.join("a/b"), fs::Permissions::from_mode(0o0)).unwrap();
         remove_tree(&tree).unwrap();
         assert!(!tree.exists() && spared.join("canary").exists());
+    }
+
+    #[test]
+    fn the_way_back_never_leads_out_of_the_tree() {
+        let dir = tempfile::tempdir().unwrap();
+        let (outer, inner) = (dir.path().join("outer"), dir.path().join("outer/inner"));
+        fs::create_dir_all(&inner).unwrap();
+        let came_from = FileId::from(&rustix::fs::stat(outer).unwrap());
+        let held = File::open(&inner).unwrap().into();
+        go_back(&held, came_from).unwrap();
+        fs::rename(inner, dir.path().join("moved")).unwrap();
+        go_back(&held, came_from).unwrap_err();
+    }
+
+    #[test]
+    fn a_link_that_is_swapped_in_has_no_mode_changed_through_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let [closed, link, canary] = ["closed", "link", "canary"].map(|name| dir.path().join(name));
+        let close = |file: &File| file.set_permissions(fs::Permissions::from_mode(0o500)).unwrap();
+        let mode = |file: &File| fstat(file).unwrap().st_mode & 0o777;
+        fs::create_dir(&closed).unwrap();
+        fs::create_dir(&canary).unwrap();
+        let [held, spared] = [&closed, &canary].map(|path| File::open(path).unwrap());
+        close(&spared);
+        let mut entered = 0;
+        thread::scope(|scope| {
+            let swapper = scope.spawn(|| {
+                for _ in 0..5000 {
+                    // The link is gone whenever it has been met under the other name.
+                    let _ = symlink(&canary, &link);
+                    let _ = symlink(&canary, &closed);
+                    let _ = renameat_with(CWD, &closed, CWD, &link, RenameFlags::EXCHANGE);
+                }
+            });
+            while !swapper.is_finished() || entered == 0 {
+                for path in [&closed, &link] {
+                    close(&held);
+                    if let Ok(Some(_)) = unlink_or_enter(CWD, path, ResolveFlags::empty()) {
+                        assert_eq!([mode(&held), mode(&spared)], [0o700, 0o500]);
+                        entered += 1;
+                    }
+                }
+            }
+        });
     }
 }
