@@ -12,7 +12,7 @@ use std::{
 
 use nix::sys::signal::SigSet;
 use rustix::{
-    fs::{FileType, Mode, OFlags, fchown, fstat},
+    fs::{FsWord, Mode, OFlags, fchown, fstatfs},
     io::Errno,
     process::{Gid, Uid, chroot, fchdir, umask},
     stdio::{stderr, stdin, stdout},
@@ -215,12 +215,11 @@ impl Init<'_> {
     fn install_stdio(&mut self) -> io::Result<()> {
         let uid = Uid::from_raw(self.plan.process.user.uid);
         let Some((ws_row, ws_col)) = self.plan.process.attributes.terminal else {
-            // Opening /dev/stdout is checked against a pipe's owner. Files stay the caller's.
+            // Opening /dev/stdout is checked against a pipe's owner. Files stay the caller's, and so
+            // do pipes that have a name.
+            const PIPEFS_MAGIC: FsWord = 0x5049_5045;
             for stream in [stdin(), stdout(), stderr()] {
-                if fstat(stream).is_ok_and(|stat| {
-                    FileType::from_raw_mode(stat.st_mode) == FileType::Fifo
-                        && stat.st_uid != uid.as_raw()
-                }) {
+                if fstatfs(stream).is_ok_and(|fs| fs.f_type == PIPEFS_MAGIC) {
                     // An owner who is not mapped here cannot be changed. Writing works regardless.
                     let _ = fchown(stream, Some(uid), None::<Gid>);
                 }

@@ -1,5 +1,7 @@
 //! The descriptors that a process starts with: its terminal, and those that the caller has open.
 
+use std::os::unix::fs::MetadataExt;
+
 use serde_json::json;
 
 use super::container::Container;
@@ -14,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         test!(run_relays_the_callers_terminal),
         test!(only_preserved_descriptors_get_in),
         test!(closed_streams_are_not_reused),
+        test!(named_pipe_keeps_its_owner).locally(super::ROOT),
         test!(output_ends_with_the_container),
     ]
 }
@@ -107,6 +110,16 @@ fn closed_streams_are_not_reused(world: &World) {
     let mut container = Container::new(world);
     let run = container.sh("for n in 0 2; do readlink /proc/1/fd/$n || echo /dev/null; done");
     assert_eq!(run.redirected("<&- 2>&-").succeeds(), "/dev/null\n/dev/null\n");
+}
+
+fn named_pipe_keeps_its_owner(world: &World) {
+    let (mut container, fifo) = (Container::new(world), world.path("fifo"));
+    world.unconfined().command(&["mkfifo", &fifo]).succeeds();
+    container.set("process.user.uid", 1234);
+    // One without a name does become the process's, or it could not be opened again.
+    let run = container.sh("echo again >/dev/stdout").redirected(&format!("0<>{fifo}"));
+    assert_eq!(run.succeeds(), "again\n");
+    assert_eq!(world.metadata(&fifo).uid(), 0);
 }
 
 fn output_ends_with_the_container(world: &World) {
