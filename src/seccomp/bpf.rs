@@ -6,6 +6,7 @@
 use crate::plan::filter::Verdict;
 
 pub(super) const LOAD_WORD: u16 = 0x20;
+pub(super) const AND: u16 = 0x54;
 pub(super) const JUMP: u16 = 0x05;
 pub(super) const JUMP_IF_EQUAL: u16 = 0x15;
 pub(super) const JUMP_IF_GREATER: u16 = 0x25;
@@ -117,7 +118,6 @@ impl Program {
         value: u32,
         verdict: Verdict,
     ) {
-        const AND: u16 = 0x54;
         self.0.extend([
             plain(LOAD_WORD, NUMBER),
             branch(JUMP_IF_EQUAL, number, 0, 4),
@@ -166,6 +166,30 @@ impl Program {
             branch(JUMP_IF_GREATER, newest, 0, 2),
             branch(JUMP_IF_AT_LEAST, END_OF_SHARED, 1, 0),
             plain(RETURN, action(Verdict::UNSUPPORTED)),
+        ])
+    }
+
+    /// A start that answers `seccomp`, call `number` of `arch`, as the kernel does under a listener
+    /// when it is asked for another: with `EBUSY`, or with `EFAULT` if there is no program, which
+    /// is how runsc and libseccomp test for the flag.
+    pub(crate) fn no_further_listener(arch: u32, number: u32) -> Self {
+        const NEW_LISTENER: u32 = 8;
+        const FAULT: Verdict = Verdict::Errno(14);
+        const BUSY: Verdict = Verdict::Errno(16);
+        Self(vec![
+            plain(LOAD_WORD, ARCH),
+            branch(JUMP_IF_EQUAL, arch, 0, 11),
+            plain(LOAD_WORD, NUMBER),
+            branch(JUMP_IF_EQUAL, number, 0, 9),
+            plain(LOAD_WORD, ARGUMENTS + 8),
+            plain(AND, NEW_LISTENER),
+            branch(JUMP_IF_EQUAL, 0, 6, 0),
+            plain(LOAD_WORD, ARGUMENTS + 16),
+            branch(JUMP_IF_EQUAL, 0, 0, 3),
+            plain(LOAD_WORD, ARGUMENTS + 20),
+            branch(JUMP_IF_EQUAL, 0, 0, 1),
+            plain(RETURN, action(FAULT)),
+            plain(RETURN, action(BUSY)),
         ])
     }
 

@@ -1,12 +1,11 @@
 //! Runs a compiled filter on one call, as the kernel would.
 
-use super::bpf::{AUDIT_ARCH_AARCH64, AUDIT_ARCH_X86_64, JUMP, LOAD_WORD, Program, RETURN};
-
-const AND: u16 = 0x54;
+use super::bpf::{AND, AUDIT_ARCH_AARCH64, AUDIT_ARCH_X86_64, JUMP, LOAD_WORD, Program, RETURN};
 
 pub(super) const NATIVE_ARCH: u32 =
     if cfg!(target_arch = "aarch64") { AUDIT_ARCH_AARCH64 } else { AUDIT_ARCH_X86_64 };
 
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Call {
     pub arch: u32,
     pub number: u32,

@@ -8,8 +8,6 @@ pub(crate) mod names;
 pub(crate) mod profile;
 mod shared_host;
 #[cfg(test)]
-mod source;
-#[cfg(test)]
 mod tests;
 
 use libseccomp::ScmpArch;
@@ -112,6 +110,9 @@ pub(crate) fn for_command_on(
 }
 
 /// Turns what [`for_command`] made into the filter for a command that has a listener.
+///
+/// The kernel allows no second listener only while the first is open. Once ours had died with its
+/// holder, the command's own would hear of each refusal, and could let the call go on.
 pub(crate) fn with_listener(mut program: Program, extras: &Extras) -> Program {
     program.notify_refusals();
     if extras.notifies_renames {
@@ -119,7 +120,10 @@ pub(crate) fn with_listener(mut program: Program, extras: &Extras) -> Program {
         renames().for_each(|number| program.decide(number, Verdict::Notify));
         program.decide_rest(Verdict::Allow);
     }
-    program
+    let mut whole =
+        Program::no_further_listener(interpreter::NATIVE_ARCH, native(libc::SYS_seccomp));
+    whole.append(&program);
+    whole
 }
 
 /// For a runtime that confines itself, and needs what the floor refuses in order to.
@@ -136,10 +140,12 @@ pub(crate) struct Duties {
     pub lends_sockets: bool,
     /// It searches `/proc` for its descendants, and accounts for them.
     pub keeps_a_call: bool,
+    pub is_on_gvisor: bool,
 }
 
 /// The filter under which the reaper runs once the command has started.
-pub(crate) fn for_reaper(Duties { traces, lends_sockets, keeps_a_call }: Duties) -> Program {
+pub(crate) fn for_reaper(duties: Duties) -> Program {
+    let Duties { traces, lends_sockets, keeps_a_call, is_on_gvisor } = duties;
     let mut program = Program::from_bytes(REAPER);
     if keeps_a_call {
         use libc::{
@@ -149,7 +155,7 @@ pub(crate) fn for_reaper(Duties { traces, lends_sockets, keeps_a_call }: Duties)
             [SYS_fcntl, SYS_getdents64, SYS_getpid, SYS_getrusage, SYS_openat2, SYS_pread64];
         program.allow_first(calls.into_iter().map(native));
     }
-    if crate::sys::kernel::is_gvisor() {
+    if is_on_gvisor {
         // In place of openat2, and to ask which group has the terminal.
         program.allow_first([libc::SYS_openat, libc::SYS_ioctl].into_iter().map(native));
     }

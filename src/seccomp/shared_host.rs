@@ -21,14 +21,16 @@ pub(super) fn append(program: &mut Program, gaps: Gaps) {
         let (mask, value) = (mask.cast_unsigned(), value.cast_unsigned());
         program.decide_if(call, argument, mask, value, Verdict::REFUSE);
     };
-    if gaps.truncation {
-        // These two modes truncate a file without asking for the right to write it.
-        for (name, flags) in [("open", 1), ("openat", 2)] {
-            let Some(call) = names::number(name) else { continue };
-            for mode in [libc::O_RDONLY, libc::O_ACCMODE] {
-                refuse_if(call, flags, libc::O_ACCMODE | libc::O_TRUNC, mode | libc::O_TRUNC);
-            }
+    for (name, flags) in [("open", 1), ("openat", 2)] {
+        let Some(call) = names::number(name) else { continue };
+        // This mode is for `ioctl` alone. It neither reads nor writes, so Landlock lets it open anything.
+        refuse_if(call, flags, libc::O_ACCMODE, libc::O_ACCMODE);
+        if gaps.truncation {
+            // This truncates a file without asking for the right to write it.
+            refuse_if(call, flags, libc::O_ACCMODE | libc::O_TRUNC, libc::O_RDONLY | libc::O_TRUNC);
         }
+    }
+    if gaps.truncation {
         refuse_if(native(libc::SYS_truncate), 0, 0, 0);
     }
     if gaps.socket_paths {

@@ -1,4 +1,4 @@
-//! Reads the filters in `policies/seccomp`. Only the build script and the tests include this file.
+//! Reads the filters in `policies/seccomp`. Only the build script includes this file.
 
 use serde::Deserialize;
 

@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 
 use crate::harness::{Run, Test, World, test};
 use crate::syscalls::{
-    NAMESPACES_AND_MOUNTS, SET_ID_MODES, TERMINAL_INJECTION, UNINSPECTABLE, assert_all_get, errnos,
+    NAMESPACES_AND_MOUNTS, NODES_AND_SNAPSHOTS, SET_ID_MODES, TERMINAL_INJECTION, UNINSPECTABLE,
+    assert_all_get, errnos,
 };
 
 pub fn tests() -> Vec<Test> {
@@ -58,7 +59,8 @@ fn floor_holds_under_any_profile(world: &World) {
         "names": ["clone", "clone3", "unshare", "mount", "ioctl", "fchmod", "io_uring_setup"],
         "action": "SCMP_ACT_LOG",
     }));
-    let refused = [NAMESPACES_AND_MOUNTS, TERMINAL_INJECTION, SET_ID_MODES].concat();
+    let refused =
+        [NAMESPACES_AND_MOUNTS, TERMINAL_INJECTION, SET_ID_MODES, NODES_AND_SNAPSHOTS].concat();
     assert_all_get(with_profile(world, &profile), &refused, EPERM);
     assert_all_get(with_profile(world, &profile), UNINSPECTABLE, ENOSYS);
     assert_all_get(with_profile(world, &profile), &["ioctl-fionread", "fchmod-plain"], EBADF);

@@ -1,9 +1,12 @@
 //! The default system call filter.
 
-use libc::{EBADF, EINVAL, ENOSYS, EPERM};
+use std::fs;
+
+use libc::{EBADF, EBUSY, EINVAL, ENOSYS, EPERM};
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::Caller::{Root, User};
-use crate::harness::{Run, Test, World, test};
+use crate::harness::{Process, Run, Test, World, descendants_of, eventually, test};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -11,6 +14,8 @@ pub fn tests() -> Vec<Test> {
         test!(namespaces_and_mounts_are_refused).in_guests(&[Root]),
         test!(terminal_injection_gets_refused),
         test!(set_id_modes_are_refused),
+        test!(device_nodes_and_snapshots_are_refused),
+        test!(command_gets_no_listener_even_once_ours_is_gone).locally(&[User]),
         test!(uninspectable_calls_look_unimplemented),
         test!(capabilities_do_not_widen_the_filter),
         #[cfg(target_arch = "x86_64")]
@@ -18,7 +23,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-const SIDE_DOORS: &[&str] = &[
+pub const SIDE_DOORS: &[&str] = &[
     "ptrace",
     "bpf",
     "perf_event_open",
@@ -58,6 +63,8 @@ pub const SET_ID_MODES: &[&str] = &[
     #[cfg(target_arch = "x86_64")]
     "mknod-setuid",
 ];
+pub const NODES_AND_SNAPSHOTS: &[&str] =
+    &["mknodat-device", "rename-whiteout", "ioctl-snapshot", "ioctl-old-snapshot"];
 /// Calls whose arguments lie in memory, where a filter cannot read them.
 pub const UNINSPECTABLE: &[&str] =
     &["clone3", "openat2", "io_uring_setup", "io_uring_enter", "io_uring_register"];
@@ -111,6 +118,57 @@ fn terminal_injection_gets_refused(world: &World) {
 fn set_id_modes_are_refused(world: &World) {
     assert_filtered(world, SET_ID_MODES);
     assert_all_get(world.exec(&[]), &["fchmod-plain"], EBADF);
+}
+
+fn device_nodes_and_snapshots_are_refused(world: &World) {
+    assert_all_get(world.exec(&[]), NODES_AND_SNAPSHOTS, EPERM);
+    assert!(!errnos(world.unconfined(), NODES_AND_SNAPSHOTS).contains(&EPERM));
+
+    // The one device that takes no privilege to make.
+    let whiteout = ["mknod", "whiteout", "c", "0", "0"];
+    world.exec(&["--workspace", "rw"]).command(&whiteout).fails_with("not permitted");
+    assert!(!world.exists("whiteout"));
+    world.unconfined().command(&whiteout).succeeds();
+}
+
+/// A listener of the command's own would be asked about every call that our filter refuses.
+fn command_gets_no_listener_even_once_ours_is_gone(world: &World) {
+    assert_eq!(world.unconfined().probe(&["ask-for-listener"]).succeeds(), "0\n");
+
+    // Only on this tier can the moment between the supervisor's end and the command's be drawn out.
+    let run = world.exec(&["--tier", "process", "--workspace", "rw"]).with_probe();
+    let running = run.spawn_until_ready(&format!(
+        "echo ready; until [ -e go ]; do sleep 0.01; done; {} probe ask-for-listener > errno",
+        world.probe
+    ));
+    let is_helper = |process: &Process| {
+        fs::read(format!("/proc/{}/cmdline", process.pid))
+            .is_ok_and(|title| title.starts_with(b"agentbox-init"))
+    };
+    let mut helpers: Vec<_> = descendants_of(running.pid()).into_iter().filter(is_helper).collect();
+    assert_eq!(helpers.len(), 2);
+    // The warden comes first, or it would continue the reaper.
+    if descendants_of(helpers[1].pid).iter().any(|it| it.pid == helpers[0].pid) {
+        helpers.reverse();
+    }
+    // The reaper gives the supervisor the listener only once the command runs.
+    let has_listener = |pid: Pid| {
+        let mut held = fs::read_dir(format!("/proc/{pid}/fd")).into_iter().flatten().flatten();
+        held.any(|fd| fs::read_link(fd.path()).is_ok_and(|it| it == *"anon_inode:seccomp notify"))
+    };
+    eventually("the supervisor alone has the listener", || {
+        has_listener(running.pid()) && !helpers.iter().any(|helper| has_listener(helper.pid))
+    });
+    helpers.iter().for_each(|helper| kill_process(helper.pid, Signal::STOP).unwrap());
+    drop(running);
+
+    world.write("go", "");
+    eventually("the command has asked", || {
+        world.exists("errno") && !world.read("errno").is_empty()
+    });
+    kill_process(helpers[0].pid, Signal::CONT).unwrap();
+    eventually("the sandbox ends", || helpers.iter().all(Process::has_exited));
+    assert_eq!(world.read("errno"), format!("{EBUSY}\n"));
 }
 
 fn uninspectable_calls_look_unimplemented(world: &World) {

@@ -116,6 +116,7 @@ impl Confined {
                 traces: self.tracer.is_some(),
                 lends_sockets: requests.is_some(),
                 keeps_a_call: !getpid().is_init(),
+                is_on_gvisor: sys::kernel::is_gvisor(),
             };
             match self.tracer {
                 // A tracer needs every capability that its tracee has.

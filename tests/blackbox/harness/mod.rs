@@ -12,7 +12,7 @@ mod world;
 
 pub use developer::AUTHOR;
 pub use host::{
-    Caller, Host, PATH, confined_processes_in, descendants_of, eventually, processes_in,
+    Caller, Host, PATH, Process, confined_processes_in, descendants_of, eventually, processes_in,
 };
 pub use microvm::kernel_package;
 pub use named::Named;

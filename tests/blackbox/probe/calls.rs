@@ -27,6 +27,10 @@ impl InertCall {
         const TIOCSTI: c_long = 0x5412;
         const TIOCLINUX: c_long = 0x541c;
         const FIONREAD: c_long = 0x541b;
+        const BTRFS_SNAPSHOT: c_long = 0x5000_9417;
+        const BTRFS_OLD_SNAPSHOT: c_long = 0x5000_9401;
+        const BTRFS_SUBVOLUME: c_long = 0x5000_9418;
+        const BTRFS_OLD_SUBVOLUME: c_long = 0x5000_940e;
         const FCHMODAT2: c_long = 452;
         let int = |value: libc::c_int| c_long::from(value);
         let regular = c_long::from(libc::S_IFREG);
@@ -68,6 +72,16 @@ impl InertCall {
             "ioctl-tiocsti" => (libc::SYS_ioctl, &[BAD, TIOCSTI]),
             "ioctl-tiocsti-high" => (libc::SYS_ioctl, &[BAD, TIOCSTI | HIGH]),
             "ioctl-tioclinux" => (libc::SYS_ioctl, &[BAD, TIOCLINUX]),
+
+            "ioctl-snapshot" => (libc::SYS_ioctl, &[BAD, BTRFS_SNAPSHOT]),
+            "ioctl-old-snapshot" => (libc::SYS_ioctl, &[BAD, BTRFS_OLD_SNAPSHOT]),
+            "ioctl-subvolume" => (libc::SYS_ioctl, &[BAD, BTRFS_SUBVOLUME]),
+            "ioctl-old-subvolume" => (libc::SYS_ioctl, &[BAD, BTRFS_OLD_SUBVOLUME]),
+
+            "mknodat-device" => (libc::SYS_mknodat, &[BAD, 0, c_long::from(libc::S_IFCHR)]),
+            "rename-whiteout" => {
+                (libc::SYS_renameat2, &[BAD, 0, BAD, 0, c_long::from(libc::RENAME_WHITEOUT)])
+            }
 
             "fchmod-plain" => (libc::SYS_fchmod, &[BAD, 0o1777]),
             "fchmod-setuid" => (libc::SYS_fchmod, &[BAD, SETUID]),

@@ -36,6 +36,7 @@ fn dispatch(args: &[&str]) -> Result<()> {
         #[cfg(target_arch = "x86_64")]
         ["getpid-i386"] => println!("{}", sys::getpid_i386()),
         ["thread"] => thread::spawn(|| println!("started")).join().unwrap(),
+        ["ask-for-listener"] => println!("{}", sys::errno_of_new_listener()),
         ["type-into-terminal"] => type_into_terminal(),
         ["find-key"] => sys::find_session_key(CANARY)?,
 

@@ -91,6 +91,16 @@ pub fn refuse_netfilter() -> io::Result<()> {
     refuse(&[(0, socket), (16, family), (32, protocol)], libc::EPROTONOSUPPORT)
 }
 
+/// Loads a filter that allows everything and has a listener. Returns the errno, or zero.
+pub fn errno_of_new_listener() -> c_int {
+    let loaded = load(&mut [ALLOW], libc::SECCOMP_FILTER_FLAG_NEW_LISTENER);
+    loaded.err().and_then(|error| error.raw_os_error()).unwrap_or(0)
+}
+
+/// `BPF_RET` is 6.
+const ALLOW: libc::sock_filter =
+    libc::sock_filter { code: 6, jt: 0, jf: 0, k: libc::SECCOMP_RET_ALLOW };
+
 /// Fails each call whose `seccomp_data` has all of these values at these offsets.
 fn refuse(words: &[(u32, u32)], errno: i32) -> io::Result<()> {
     let instruction = |code: u32, jt, k| libc::sock_filter {
@@ -103,17 +113,21 @@ fn refuse(words: &[(u32, u32)], errno: i32) -> io::Result<()> {
         [
             instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, offset),
             instruction(libc::BPF_JMP | libc::BPF_JEQ, 1, value),
-            instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ALLOW),
+            ALLOW,
         ]
     };
     let mut filter: Vec<_> = words.iter().flat_map(require).collect();
     filter.push(instruction(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned()));
+    load(&mut filter, 0)
+}
+
+fn load(filter: &mut [libc::sock_filter], flags: libc::c_ulong) -> io::Result<()> {
     let len = filter.len().try_into().expect("a short filter");
     let program = libc::sock_fprog { len, filter: filter.as_mut_ptr() };
     rustix::thread::set_no_new_privs(true)?;
     // SAFETY: `program` describes `filter`, and the kernel copies both during the call.
     check(unsafe {
-        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, 0, &raw const program)
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
     })
     .map(drop)
 }

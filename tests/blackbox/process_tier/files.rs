@@ -6,6 +6,7 @@ use std::path::Path;
 use super::exec;
 use crate::harness::Caller::{Root, User};
 use crate::harness::{CANARY, Test, World, test};
+use crate::syscalls::assert_all_get;
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -13,6 +14,8 @@ pub fn tests() -> Vec<Test> {
         test!(hidden_paths_and_secrets_stay_unreadable),
         test!(metadata_changes_only_where_writable).in_guests(&[Root, User]),
         test!(metadata_is_not_changed_through_a_process_s_root),
+        test!(nothing_outside_is_opened_for_ioctl).locally(&[User]),
+        test!(subvolumes_cannot_be_made).locally(&[User]),
         test!(archives_and_copies_keep_modes_and_times),
         test!(scratch_is_private_and_goes),
         test!(git_commits_and_a_new_hook_is_set_aside).needs(&["git"]),
@@ -86,6 +89,21 @@ fn metadata_is_not_changed_through_a_process_s_root(world: &World) {
     assert_ne!(world.metadata(&file).mode() & 0o777, 0o600);
     chmod("/proc/self/cwd/file").succeeds();
     assert_eq!(world.metadata(&file).mode() & 0o777, 0o600);
+}
+
+/// Access mode 3 asks for neither of the rights that Landlock checks.
+fn nothing_outside_is_opened_for_ioctl(world: &World) {
+    let (_, canary) = world.canary();
+    let open = ["perl", "-e", "sysopen(F, $ARGV[0], 3) or die $!", &canary];
+    exec(world, &[]).command(&open).fails_with("not permitted");
+    world.unconfined().command(&open).succeeds();
+}
+
+/// Btrfs makes them in any directory that can be opened, without asking Landlock.
+fn subvolumes_cannot_be_made(world: &World) {
+    let calls = ["ioctl-subvolume", "ioctl-old-subvolume"];
+    assert_all_get(exec(world, &[]), &calls, libc::ENOSYS);
+    assert_all_get(world.unconfined(), &calls, libc::EBADF);
 }
 
 fn archives_and_copies_keep_modes_and_times(world: &World) {

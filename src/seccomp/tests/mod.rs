@@ -1,24 +1,16 @@
-//! Checks the compiled filters against their sources, by running them on every call.
+//! Checks what the compiled filters answer, by interpreting them.
+
+mod agreement;
+mod model;
 
 use super::{
-    bpf::{X32_BIT, action},
+    bpf::action,
     interpreter::{Call, NATIVE_ARCH, run},
     *,
 };
-use crate::plan::{
-    AllowedCall,
-    filter::{Filter, Test},
-};
+use crate::plan::{AllowedCall, filter::Filter};
 
 const TOKEN: [u64; 2] = [0x1111_2222_3333_4444, 0x5555_6666_7777_8888];
-
-fn sources() -> [Filter; 2] {
-    [
-        include_str!("../../policies/seccomp/floor.toml"),
-        include_str!("../../policies/seccomp/default.toml"),
-    ]
-    .map(|text| source::parse(text).unwrap())
-}
 
 fn program(profile: Option<Filter>, allow: Vec<AllowedCall>) -> Program {
     for_command(&Seccomp { profile, allow }, &Extras { token: TOKEN, ..Extras::default() }).unwrap()
@@ -31,82 +23,6 @@ fn from_json(json: &str, capabilities: &[String]) -> Result<Filter> {
 fn verdict(program: &Program, name: &str, arguments: [u64; 6]) -> u32 {
     run(program, &Call { arch: NATIVE_ARCH, number: names::number(name).unwrap(), arguments })
         .unwrap()
-}
-
-/// What the source says, read without libseccomp.
-fn expected(filter: &Filter, name: &str, arguments: [u64; 6]) -> Verdict {
-    let matching = filter.rules.iter().find(|rule| {
-        rule.calls.iter().any(|call| call == name)
-            && rule.conditions.iter().all(|condition| match condition.test {
-                Test::MaskedEqual(mask) => {
-                    arguments[condition.argument as usize] & mask == condition.value
-                }
-                other => panic!("the built-in filters do not use {other:?}"),
-            })
-    });
-    matching.map_or(filter.default, |rule| rule.verdict)
-}
-
-/// Arguments that match each rule for `name`, that match with junk in the upper half, and that miss.
-fn telling_arguments(filters: &[Filter], name: &str) -> Vec<[u64; 6]> {
-    let mut cases = vec![[0; 6], [u64::MAX; 6]];
-    for rule in filters
-        .iter()
-        .flat_map(|filter| &filter.rules)
-        .filter(|rule| rule.calls.iter().any(|call| call == name))
-    {
-        let mut matching = [0; 6];
-        rule.conditions
-            .iter()
-            .for_each(|condition| matching[condition.argument as usize] = condition.value);
-        cases.extend([
-            matching,
-            matching.map(|value| value | 0xdead << 32),
-            matching.map(|value| value + 1),
-        ]);
-    }
-    cases
-}
-
-#[test]
-fn the_default_program_agrees_with_its_sources_on_every_call() {
-    let filters = sources();
-    let [floor, default] = &filters;
-    let program = program(None, Vec::new());
-    let newest_listed = names::number("removexattrat").unwrap();
-    for number in 0..1024 {
-        let name = names::name(number).unwrap_or_default();
-        for arguments in telling_arguments(&filters, &name) {
-            let want = match expected(floor, &name, arguments) {
-                Verdict::Allow if number > newest_listed => Verdict::UNSUPPORTED,
-                Verdict::Allow => expected(default, &name, arguments),
-                stopped => stopped,
-            };
-            let got = run(&program, &Call { arch: NATIVE_ARCH, number, arguments });
-            assert_eq!(got, Some(action(want)), "{number} {name} {arguments:x?}");
-        }
-    }
-}
-
-#[test]
-fn no_call_of_a_foreign_abi_is_allowed_even_by_a_profile_that_allows_all() {
-    const I386: u32 = 0x4000_0003;
-    const ARM: u32 = 0x4000_0028;
-    let open = from_json(
-        r#"{"defaultAction": "SCMP_ACT_ALLOW", "architectures": ["SCMP_ARCH_X86"]}"#,
-        &[],
-    )
-    .unwrap();
-
-    for program in [program(None, Vec::new()), program(Some(open), Vec::new())] {
-        for number in 0..1024 {
-            let x32 = cfg!(target_arch = "x86_64").then_some((NATIVE_ARCH, number | X32_BIT));
-            for (arch, number) in [(I386, number), (ARM, number)].into_iter().chain(x32) {
-                let got = run(&program, &Call { arch, number, arguments: [0; 6] });
-                assert_eq!(got, Some(action(Verdict::KillProcess)), "{arch:x} {number:x}");
-            }
-        }
-    }
 }
 
 #[test]
@@ -182,4 +98,26 @@ fn a_profile_reads_alike_in_any_letter_case_and_a_typo_is_an_error() {
         let error = from_json(&clean.replace(right, wrong), &[]).unwrap_err().to_string();
         assert!(error.contains(named), "{error}");
     }
+}
+
+#[test]
+fn the_gateway_can_make_no_socket_that_reaches_the_hosts_unix_sockets() {
+    let gateway = Program::from_bytes(GATEWAY);
+    let make = |name, kind: i32| {
+        let [family, kind] = [libc::AF_UNIX, kind | libc::SOCK_CLOEXEC].map(i32::unsigned_abs);
+        verdict(&gateway, name, [family.into(), kind.into(), 0, 0, 0, 0])
+    };
+    assert_eq!(make("socketpair", libc::SOCK_STREAM), action(Verdict::Allow));
+    assert_eq!(make("socketpair", libc::SOCK_DGRAM), action(Verdict::REFUSE));
+    assert_eq!(make("socketpair", libc::SOCK_RAW), action(Verdict::REFUSE));
+    assert_eq!(make("socket", libc::SOCK_STREAM), action(Verdict::REFUSE));
+}
+
+#[test]
+fn runsc_has_no_way_to_a_set_id_file_or_a_device_node() {
+    let runsc = Program::from_bytes(RUNSC);
+    assert_eq!(verdict(&runsc, "openat", [0, 0, 0o100, 0o755, 0, 0]), action(Verdict::Allow));
+    assert_eq!(verdict(&runsc, "openat", [0, 0, 0o100, 0o4755, 0, 0]), action(Verdict::REFUSE));
+    assert_eq!(verdict(&runsc, "mknodat", [0, 0, 0o20644, 0, 0, 0]), action(Verdict::REFUSE));
+    assert_eq!(verdict(&runsc, "openat2", [0; 6]), action(Verdict::UNSUPPORTED));
 }
