@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         test!(hiding_a_directory_never_lists_it).locally(&[User]),
         test!(renames_and_links_cross_directories).in_guests(&[User]),
         test!(no_set_id_file_is_left_on_the_host),
+        test!(root_leaves_no_file_capability_on_the_host).locally(&[Root]),
         test!(new_files_belong_to_the_workspace_owner).locally(&[Root]),
         test!(workspace_without_id_mapping_is_named).locally(&[Root]),
         test!(root_only_system_files_stay_unreadable).locally(&[Root]),
@@ -239,6 +240,12 @@ fn no_set_id_file_is_left_on_the_host(world: &World) {
     }
     writable().command(&["chmod", "755", "tool"]).succeeds();
     assert_eq!(mode(), 0o755);
+}
+
+fn root_leaves_no_file_capability_on_the_host(world: &World) {
+    let with_setfcap = |mode| world.exec(&["--workspace", mode, "--cap-add", "SETFCAP"]);
+    with_setfcap("rw").sh("true").run().refused(&["SETFCAP", "privileged files"]);
+    with_setfcap("ro").sh("true").succeeds();
 }
 
 fn new_files_belong_to_the_workspace_owner(world: &World) {

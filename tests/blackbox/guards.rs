@@ -30,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         test!(nested_repository_is_set_aside_only_if_it_runs_programs),
         test!(files_that_the_host_replaces_are_guarded_again).in_guests(&[User]),
         test!(policy_and_report_files_are_guarded),
+        test!(own_program_is_guarded).locally(&[User]),
         test!(planted_policies_grant_nothing),
         test!(agentbox_runs_nothing_from_the_workspace),
     ];
@@ -413,6 +414,17 @@ fn policy_and_report_files_are_guarded(world: &World) {
     Report::parse(&world.read("report.json")).ended("exited", 7);
     world.dev().sh(forge).works();
     assert!(world.read("report.json").starts_with("y\n"));
+}
+
+/// As when it is installed in the project's own virtual environment.
+fn own_program_is_guarded(world: &World) {
+    let copy = world.path("agentbox");
+    world.unconfined().command(&["cp", &world.agentbox, &copy]).succeeds();
+    let replace = "echo > new; mv new agentbox";
+    let by_the_copy = [&copy, "exec", "--workspace", "rw", "-c", replace];
+    world.unconfined().command(&by_the_copy).fails_with("busy");
+    assert_eq!(world.metadata(&copy).len(), world.metadata(&world.agentbox).len());
+    world.exec(&["--workspace", "rw"]).sh(replace).succeeds();
 }
 
 fn planted_policies_grant_nothing(world: &World) {

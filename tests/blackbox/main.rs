@@ -42,6 +42,7 @@ mod named;
 mod network;
 mod oci;
 mod options;
+mod parity;
 mod policies;
 mod policy_input;
 mod probe;
@@ -96,6 +97,7 @@ fn main() -> ExitCode {
         network::tests(),
         oci::tests(),
         options::tests(),
+        parity::tests(),
         policies::tests(),
         policy_input::tests(),
         process::tests(),

@@ -161,6 +161,9 @@ fn replaced_null_device_masks_nothing_with_it(world: &World) {
     if output.status.code() == Some(125) {
         output.refused(&["/dev/null"]);
     }
+
+    let without_null = world.exec(&["--hide", ".env"]).after_mounting("mount -t tmpfs none /dev");
+    without_null.gets_refused(&["/dev/"]);
 }
 
 fn counterfeit_proc_gets_refused(world: &World) {

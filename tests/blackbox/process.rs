@@ -167,19 +167,22 @@ fn session_keyring_is_fresh(world: &World) {
     find_key(world.unconfined()).exited(0);
 }
 
-fn caller_terminal_gets_no_input(world: &World) {
+/// How many bytes the probe puts into the terminal that controls the caller of `run`.
+#[track_caller]
+pub fn typed_by(run: Run<'_>, finds_terminal: bool) -> u64 {
     let terminal = Terminal::open();
     // The terminal ends up as stderr only, since agentbox would consume what appears on stdin.
     // It is hung up when the session ends, so count its input while that lasts.
-    let typed_by = |run: Run<'_>, expected_line| {
-        let run = run.stdin(terminal.device()).in_new_session();
-        let then_wait = ["sh", "-c", r#""$@" 2>&0 </dev/null; exec sleep 60"#, "sh"];
-        let mut running = run.through(&then_wait).probe(&["type-into-terminal"]).spawn();
-        running.expect_line(expected_line);
-        ioctl_fionread(terminal.device()).unwrap()
-    };
-    assert_eq!(typed_by(world.exec(&[]), "controlling terminal: false"), 0);
-    assert_ne!(typed_by(world.unconfined().by(Root), "controlling terminal: true"), 0);
+    let run = run.stdin(terminal.device()).in_new_session();
+    let then_wait = ["sh", "-c", r#""$@" 2>&0 </dev/null; exec sleep 60"#, "sh"];
+    let mut running = run.through(&then_wait).probe(&["type-into-terminal"]).spawn();
+    running.expect_line(&format!("controlling terminal: {finds_terminal}"));
+    ioctl_fionread(terminal.device()).unwrap()
+}
+
+fn caller_terminal_gets_no_input(world: &World) {
+    assert_eq!(typed_by(world.exec(&[]), false), 0);
+    assert_ne!(typed_by(world.unconfined().by(Root), true), 0);
 }
 
 fn signal_state_is_reset(world: &World) {

@@ -29,7 +29,8 @@ pub fn stdin(on: &Subject) {
 }
 
 pub fn statuses(on: &Subject) {
-    let report = on.exec(&[]).script("kill -USR1 $$").report();
+    let deaf = ["env", "--ignore-signal=CHLD,USR1", "--block-signal=CHLD,USR1"];
+    let report = on.exec(&[]).through(&deaf).script("kill -USR1 $$").report();
     assert_eq!(report.ended("signaled", 128 + libc::SIGUSR1)["signal"], libc::SIGUSR1);
     on.exec(&[]).command(&["absent"]).report().ended("not_found", 127);
 }
