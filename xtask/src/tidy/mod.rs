@@ -1,5 +1,6 @@
 //! Checks the rules of the source tree that neither the compiler nor Clippy knows.
 
+mod cited_tests;
 mod layers;
 mod links;
 mod tokens;
@@ -9,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, ensure};
 
+use cited_tests::Tests;
 use layers::Layers;
 use tokens::{Token, tokenize};
 
@@ -43,11 +45,16 @@ fn check_tree(root: &Path) -> Result<Vec<String>> {
             .with_context(|| format!("cannot read {}", path.display()))
     };
     let layers = Layers::new(&tokenize(&read(Path::new("src/lib.rs"))?));
+    let paths = files(root, Path::new(""))?;
+    let mut tests = Tests::default();
+    for path in paths.iter().filter(|path| path.extension().is_some_and(|it| it == "rs")) {
+        tests.add(path, &tokenize(&read(path)?));
+    }
     let mut lines = Vec::new();
-    for path in files(root, Path::new(""))? {
+    for path in paths {
         let findings = match path.extension().and_then(|extension| extension.to_str()) {
             Some("rs") => check_rust(&path, &read(&path)?, &layers),
-            Some("md") => links::check(root, &path, &read(&path)?),
+            Some("md") => check_markdown(root, &path, &read(&path)?, &tests),
             _ => continue,
         };
         let show = |Finding { line, message }| format!("{}:{line}: {message}", path.display());
@@ -74,6 +81,14 @@ fn files(root: &Path, directory: &Path) -> Result<Vec<PathBuf>> {
     }
     found.sort();
     Ok(found)
+}
+
+fn check_markdown(root: &Path, path: &Path, text: &str, tests: &Tests) -> Vec<Finding> {
+    let mut findings = links::check(root, path, text);
+    if path == Path::new(cited_tests::PAGE) {
+        findings.extend(tests.check(text));
+    }
+    findings
 }
 
 fn check_rust(path: &Path, text: &str, layers: &Layers) -> Vec<Finding> {
@@ -134,6 +149,25 @@ mod tests {
     #[test]
     fn build_output_is_ignored() {
         assert!(places(&[("fuzz/target/out.rs", ""), (".git/x.md", "[a](b)")]).is_empty());
+    }
+
+    #[test]
+    fn each_invariant_names_tests_that_exist() {
+        let black_box = "//!\nfn tests() { [test!(a), online!(b)] }\nfn helper() {}";
+        let cases = "//!\nconst CASES: C = cases! { files::c, \"Title\", None; };";
+        let unit = "//!\nmod tests { #[test] fn d() {} #[tokio::test] async fn e() {} }";
+        let page = "| # | Tests |\n\
+            | 1 | `x::y::a`, `x::y::b`, `conformance::*::c`, `net::tests::d`, `net::tests::e` |\n\
+            | 2 | `x::y::helper` |\n\
+            | 3 | `x::a` |\n\
+            | 4 | `--flag` |\n";
+        let files = [
+            ("tests/blackbox/x/y.rs", black_box),
+            ("tests/blackbox/conformance/mod.rs", cases),
+            ("src/net/mod.rs", unit),
+            (cited_tests::PAGE, page),
+        ];
+        assert_eq!(places(&files), [3, 4, 5].map(|line| format!("{}:{line}", cited_tests::PAGE)));
     }
 
     #[test]
