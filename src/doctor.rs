@@ -14,6 +14,8 @@ use crate::{
     policy::Policy,
     report::{Enforced, Outcome, Report},
     sandbox::Command,
+    sys,
+    tier::kvm_problem,
 };
 
 pub(crate) const TIERS: [Tier; 4] =
@@ -48,10 +50,13 @@ type Trial = Result<(Enforced, Vec<String>)>;
 
 /// `more` is the rest of a policy, from within its `[filesystem]` table.
 fn attempt(tier: Tier, workspace: &Path, more: &str) -> Trial {
-    let root = if tier == Tier::Firecracker { "tools = ['true']" } else { "" };
-    // A microVM inside an emulator takes its time.
+    let is_microvm = tier == Tier::Firecracker;
+    let root = if is_microvm { "tools = ['true']" } else { "" };
+    // A microVM inside an emulator takes its time. One on a KVM that seems unfit may never be up.
+    let obstacle = is_microvm.then(kvm_problem).flatten();
+    let timeout = if obstacle.is_some() { "3s" } else { "2m" };
     let policy = Policy::from_toml(&format!(
-        "tier = '{tier}'\n{root}\nlimits.timeout = '2m'\n[filesystem]\n{more}"
+        "tier = '{tier}'\n{root}\nlimits.timeout = '{timeout}'\n[filesystem]\n{more}"
     ))?;
     match Command::new("true").policy(&policy).current_dir(workspace).output()? {
         // A host without that program has shown as much.
@@ -64,7 +69,8 @@ fn attempt(tier: Tier, workspace: &Path, more: &str) -> Trial {
         } => Ok((enforced, warnings)),
         Report { error: Some(error), .. } => Err(Error::setup(error)),
         Report { outcome: Outcome::TimedOut, warnings, .. } => {
-            Err(Error::setup(format!("`true` timed out; {}", warnings.join("; "))))
+            let timed_out = || Error::setup(format!("`true` timed out; {}", warnings.join("; ")));
+            Err(obstacle.unwrap_or_else(timed_out))
         }
         Report { exit_code, .. } => {
             Err(Error::setup(format!("`true` ended with status {exit_code}"))
@@ -148,15 +154,25 @@ fn seccomp(warnings: &[String]) -> Finding {
 }
 
 fn landlock(abi: u32) -> Finding {
-    match abi {
-        0 => Finding::lacks(
-            "the kernel has no usable Landlock",
-            "use Linux 5.19 or later with `landlock` in its lsm= list",
-        ),
-        1..6 => Finding::works(format!("ABI {abi}: files")),
-        6..9 => Finding::works(format!("ABI {abi}: files, signals and abstract sockets")),
-        _ => Finding::works(format!("ABI {abi}: files, signals and all Unix sockets")),
-    }
+    let covered = match abi {
+        0 => {
+            return Finding::lacks(
+                "the kernel has no usable Landlock",
+                "use Linux 5.19 or later with `landlock` in its lsm= list",
+            );
+        }
+        1..6 => "files",
+        6..9 => "files, signals and abstract sockets",
+        _ => "files, signals and all Unix sockets",
+    };
+    Finding::works(match sys::security::landlock_abi() {
+        offered if offered > abi => {
+            format!(
+                "ABI {abi}, the newest that agentbox knows (the kernel has {offered}): {covered}"
+            )
+        }
+        _ => format!("ABI {abi}: {covered}"),
+    })
 }
 
 fn cgroup(mechanism: &str) -> Finding {
@@ -190,9 +206,9 @@ fn id_mapping(enforced: &Enforced) -> Finding {
 }
 
 fn kvm() -> Finding {
-    match crate::tier::kvm_problem() {
+    match kvm_problem() {
         Some(error) => Finding::from(&error),
-        None => Finding::works("opened /dev/kvm"),
+        None => Finding::works("made a virtual machine"),
     }
 }
 

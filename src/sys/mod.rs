@@ -15,6 +15,7 @@ pub(crate) mod in_root;
 pub(crate) mod inert;
 pub(crate) mod interrupt;
 pub(crate) mod kernel;
+pub(crate) mod kvm;
 pub(crate) mod linker;
 pub(crate) mod net;
 pub(crate) mod owner;

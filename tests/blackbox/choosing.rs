@@ -10,6 +10,7 @@ pub fn tests() -> Vec<Test> {
         test!(recommend_says_whether_this_host_can_run_it),
         test!(doctor_tries_each_tier_and_layer).needs(&["runsc"]),
         test!(doctor_names_what_is_refused).locally(&[User]),
+        test!(doctor_asks_kvm_for_a_machine).locally(&[User]).needs_root(),
     ]
 }
 
@@ -84,4 +85,14 @@ fn doctor_names_what_is_refused(world: &World) {
     let row = |name: &str| printed.lines().find(|line| line.starts_with(name)).unwrap();
     assert!(row("container ").contains(" no ") && row("container ").contains("pivot"), "{printed}");
     assert!(row("process ").contains(" yes "), "{printed}");
+}
+
+fn doctor_asks_kvm_for_a_machine(world: &World) {
+    let null_as_kvm = "mount -t tmpfs tmpfs /mnt
+        for name in null zero full random urandom tty; do cp -a /dev/$name /mnt; done
+        cp -a /dev/null /mnt/kvm; mount --move /mnt /dev";
+    let doctor = without_firecracker(world.subcommand("doctor")).after_mounting(null_as_kvm);
+    let kvm = &doctor.options(&["--json"]).json()["layers"]["kvm"];
+    assert_eq!(kvm["available"], false);
+    assert!(kvm["reason"].as_str().unwrap().contains("makes no virtual machine"), "{kvm}");
 }

@@ -3,7 +3,7 @@
 use std::{
     fs::{self, File},
     io,
-    os::unix::fs::MetadataExt,
+    os::{fd::AsFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
 };
 
@@ -15,6 +15,7 @@ use crate::{
     host::{self, Host, programs, system},
     image::Boot,
     plan::{Access, Bind, Ids, Limits, Mount, MountKind, Namespace, Plan, Process, Size, Tmpfs},
+    sys,
 };
 
 // As the VMM sees them.
@@ -162,21 +163,33 @@ fn furnishings() -> Vec<Mount> {
 
 /// Why the caller cannot use KVM, if it cannot.
 pub(crate) fn kvm_problem() -> Option<Error> {
-    let Err(cause) = File::options().read(true).write(true).open(KVM) else {
-        let flags =
-            fs::read_to_string("/proc/cpuinfo").ok().filter(|_| cfg!(target_arch = "x86_64"))?;
-        return (!flags.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))).then(|| {
-            Error::setup(format!("{KVM} opens, but the CPU offers no virtualisation"))
-                .with_remedy("turn on nested virtualisation for this machine, or use --tier gvisor")
-        });
-    };
-    let remedy = match cause.kind() {
-        io::ErrorKind::PermissionDenied => "join the group that owns it, which is usually `kvm`",
-        _ => {
-            "load kvm_intel or kvm_amd, which in a virtual machine takes nested virtualisation, or use --tier gvisor"
+    let kvm = match File::options().read(true).write(true).open(KVM) {
+        Ok(kvm) => kvm,
+        Err(cause) => {
+            let remedy = match cause.kind() {
+                io::ErrorKind::PermissionDenied => {
+                    "join the group that owns it, which is usually `kvm`"
+                }
+                _ => {
+                    "load kvm_intel or kvm_amd, which in a virtual machine takes nested virtualisation, or use --tier gvisor"
+                }
+            };
+            return Some(
+                Error::setup(format!("cannot open {KVM}")).caused_by(cause).with_remedy(remedy),
+            );
         }
     };
-    Some(Error::setup(format!("cannot open {KVM}")).caused_by(cause).with_remedy(remedy))
+    if let Err(cause) = sys::kvm::create_machine(kvm.as_fd()) {
+        let error = Error::setup(format!("{KVM} opens, but makes no virtual machine"));
+        let remedy = "end any other hypervisor that holds the CPU, or use --tier gvisor";
+        return Some(error.caused_by(cause).with_remedy(remedy));
+    }
+    let flags =
+        fs::read_to_string("/proc/cpuinfo").ok().filter(|_| cfg!(target_arch = "x86_64"))?;
+    (!flags.split_whitespace().any(|flag| ["vmx", "svm"].contains(&flag))).then(|| {
+        Error::setup(format!("{KVM} opens, but the CPU offers no virtualisation"))
+            .with_remedy("turn on nested virtualisation for this machine, or use --tier gvisor")
+    })
 }
 
 /// For a VMM that has ended with `log` before its guest was up.
