@@ -9,6 +9,12 @@ use crate::text;
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What an [`Error`] means for the command.
+///
+/// ```no_run
+/// if let Err(error) = agentbox::Command::new("make").output() {
+///     let may_have_run = error.kind() == agentbox::ErrorKind::Runtime;
+/// }
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -26,7 +32,7 @@ pub enum ErrorKind {
 ///
 /// ```
 /// let error = agentbox::Policy::from_toml("[limits]\nmemory = 'lots'").unwrap_err();
-/// assert_eq!(error.kind(), agentbox::ErrorKind::InvalidInput);
+/// assert!(error.to_string().contains("line 2"));
 /// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Error {
@@ -98,16 +104,32 @@ impl Error {
     }
 
     /// What the error means for the command.
+    ///
+    /// ```
+    /// let error = agentbox::Policy::load("no-such-policy").unwrap_err();
+    /// assert_eq!(error.kind(), agentbox::ErrorKind::InvalidInput);
+    /// ```
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
 
     /// The `errno` of the system call that failed, if one did.
+    ///
+    /// ```
+    /// let error = agentbox::Policy::load("/no/such/policy.toml").unwrap_err();
+    /// let cause = error.raw_os_error().map(std::io::Error::from_raw_os_error);
+    /// assert_eq!(cause.unwrap().kind(), std::io::ErrorKind::NotFound);
+    /// ```
     pub fn raw_os_error(&self) -> Option<i32> {
         self.errno
     }
 
     /// What the user can do about it, if anything is known.
+    ///
+    /// ```
+    /// let error = agentbox::Policy::load("untrustd").unwrap_err();
+    /// assert!(error.remedy().unwrap().contains("`untrusted`"));
+    /// ```
     pub fn remedy(&self) -> Option<&str> {
         self.remedy.as_deref()
     }

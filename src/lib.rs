@@ -15,6 +15,9 @@
 //! }
 //! ```
 
+// A type that the API mentions but does not export would be public by accident.
+#![warn(unnameable_types)]
+
 mod changes;
 // This and `oci` are public for the binaries in `src/bin` alone, and no part of the API.
 #[doc(hidden)]

@@ -15,6 +15,12 @@ const FORMAT_VERSION: u32 = 1;
 pub(crate) const FAILURE_STATUS: u8 = 125;
 
 /// How a run ended. The command cannot imitate one outcome with another.
+///
+/// ```no_run
+/// let report = agentbox::Command::new("sh").args(["-c", "exit 124"]).output()?;
+/// assert_eq!((report.outcome, report.exit_code), (agentbox::Outcome::Exited, 124));
+/// # Ok::<(), agentbox::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -92,6 +98,14 @@ pub struct Report {
 }
 
 /// The mechanism that really held each layer of the sandbox.
+///
+/// ```no_run
+/// let enforced = agentbox::Command::new("true").output()?.enforced.unwrap();
+/// if enforced.memory == "watch" {
+///     eprintln!("no cgroup holds the memory limit");
+/// }
+/// # Ok::<(), agentbox::Error>(())
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Enforced {
@@ -103,7 +117,7 @@ pub struct Enforced {
     pub pids: String,
     /// `default`, or `profile` for a user's profile on top of the fixed floor.
     pub seccomp: String,
-    /// The Landlock ABI whose rules were applied; 0 for none.
+    /// The Landlock ABI whose rules were applied, which can be older than the kernel's; 0 for none.
     pub landlock_abi: u32,
     /// The network level.
     pub network: String,
@@ -125,6 +139,12 @@ pub struct Enforced {
 }
 
 /// A kind of refusal.
+///
+/// ```no_run
+/// let report = agentbox::Command::new("make").output()?;
+/// let hit_a_limit = report.denials.iter().any(|it| it.kind == agentbox::DenialKind::Limit);
+/// # Ok::<(), agentbox::Error>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
@@ -140,6 +160,14 @@ pub enum DenialKind {
 }
 
 /// Something that the sandbox was seen to refuse.
+///
+/// ```no_run
+/// let limit = std::time::Duration::from_secs(1);
+/// let report = agentbox::Command::new("sleep").arg("60").timeout(limit).output()?;
+/// assert_eq!(report.denials[0].rule, "limits.timeout");
+/// assert_eq!(report.denials[0].fix.as_deref(), Some("--timeout 2s"));
+/// # Ok::<(), agentbox::Error>(())
+/// ```
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Denial {
@@ -214,11 +242,22 @@ impl Report {
     }
 
     /// Whether the command exited by itself with status 0.
+    ///
+    /// ```no_run
+    /// assert!(!agentbox::Command::new("false").output()?.success());
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn success(&self) -> bool {
         self.outcome == Outcome::Exited && self.exit_code == 0
     }
 }
 
+/// The result that `--json` prints for that error.
+///
+/// ```
+/// let report = agentbox::Report::from(agentbox::Policy::load("no-such-policy").unwrap_err());
+/// assert_eq!((report.outcome, report.exit_code), (agentbox::Outcome::SetupFailed, 125));
+/// ```
 impl From<Error> for Report {
     fn from(error: Error) -> Self {
         let outcome = match error.kind() {

@@ -82,6 +82,11 @@ impl Policy {
     }
 
     /// Reads the text of a policy file.
+    ///
+    /// ```
+    /// let policy = agentbox::Policy::from_toml("extends = 'dev'\nnetwork.allow = ['@crates']")?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn from_toml(text: &str) -> Result<Self> {
         file::load_text(text, &Host::observe()).map(|loaded| Self(loaded.into()))
     }
@@ -96,6 +101,10 @@ impl Policy {
     }
 
     /// Lets the command read a host path, as `--ro` does.
+    ///
+    /// ```
+    /// let policy = agentbox::Policy::default().read("~/datasets");
+    /// ```
     #[must_use]
     pub fn read(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.settings.filesystem.read.push(UserPath(path.into()));
@@ -103,6 +112,10 @@ impl Policy {
     }
 
     /// Lets the command read and write a host path, as `--rw` does.
+    ///
+    /// ```
+    /// let policy = agentbox::Policy::default().write("target");
+    /// ```
     #[must_use]
     pub fn write(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.settings.filesystem.write.push(UserPath(path.into()));
@@ -110,6 +123,10 @@ impl Policy {
     }
 
     /// Makes a host path look empty, as `--hide` does.
+    ///
+    /// ```
+    /// let policy = agentbox::Policy::default().hide(".env");
+    /// ```
     #[must_use]
     pub fn hide(mut self, path: impl Into<PathBuf>) -> Self {
         self.0.settings.filesystem.hide.push(UserPath(path.into()));

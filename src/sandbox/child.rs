@@ -18,10 +18,15 @@ use crate::{
 /// does not.
 ///
 /// ```no_run
-/// let mut child = agentbox::Command::new("sleep").arg("60").spawn()?;
-/// child.cancel();
-/// assert_eq!(child.wait()?.outcome, agentbox::Outcome::Cancelled);
-/// # Ok::<(), agentbox::Error>(())
+/// use std::io::{Write, read_to_string};
+///
+/// use agentbox::{Command, Stdio};
+///
+/// let mut child = Command::new("sort").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+/// child.stdin.take().unwrap().write_all(b"b\na\n")?;
+/// assert_eq!(read_to_string(child.stdout.take().unwrap())?, "a\nb\n");
+/// assert!(child.wait()?.success());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Debug)]
 pub struct Child {
@@ -77,6 +82,12 @@ impl Child {
     }
 
     /// Closes a piped stdin, and waits until no process of the sandbox is left.
+    ///
+    /// ```no_run
+    /// let mut child = agentbox::Command::new("cat").stdin(agentbox::Stdio::piped()).spawn()?;
+    /// assert!(child.wait()?.success());
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn wait(&mut self) -> Result<Report> {
         self.stdin = None;
         loop {
@@ -88,6 +99,12 @@ impl Child {
     }
 
     /// The report, if the run has ended.
+    ///
+    /// ```no_run
+    /// let mut child = agentbox::Command::new("sleep").arg("60").spawn()?;
+    /// assert!(child.try_wait()?.is_none());
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn try_wait(&mut self) -> Result<Option<Report>> {
         if self.result.is_none() && self.channel.is_readable() {
             self.result = self.hear();
@@ -96,11 +113,26 @@ impl Child {
     }
 
     /// Ends the run as the time limit would: SIGTERM, the grace period, then SIGKILL.
+    ///
+    /// ```no_run
+    /// let mut child = agentbox::Command::new("sleep").arg("60").spawn()?;
+    /// child.cancel();
+    /// assert_eq!(child.wait()?.outcome, agentbox::Outcome::Cancelled);
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn cancel(&self) {
         self.tell(&Control::Cancel);
     }
 
     /// Sends a signal to the command's own process.
+    ///
+    /// ```no_run
+    /// const SIGINT: i32 = 2;
+    /// let mut child = agentbox::Command::new("sleep").arg("60").spawn()?;
+    /// child.signal(SIGINT)?;
+    /// assert_eq!(child.wait()?.signal, Some(SIGINT));
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn signal(&self, signal: i32) -> Result<()> {
         if !(1..=64).contains(&signal) {
             return Err(Error::input(format!("{signal} is not a signal")));

@@ -53,6 +53,11 @@ pub struct Command {
 
 impl Command {
     /// `program` is looked up on the sandbox's `PATH`, unless it has a `/`.
+    ///
+    /// ```no_run
+    /// assert!(agentbox::Command::new("true").output()?.success());
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn new(program: impl AsRef<OsStr>) -> Self {
         Self {
             args: vec![program.as_ref().into()],
@@ -72,29 +77,60 @@ impl Command {
     }
 
     /// Adds an argument.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("echo").arg("$HOME; *").output()?;
+    /// assert_eq!(report.stdout, "$HOME; *\n");
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn arg(&mut self, arg: impl AsRef<OsStr>) -> &mut Self {
         self.args([arg])
     }
 
     /// Adds arguments.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("sh").args(["-c", "exit 3"]).output()?;
+    /// assert_eq!(report.exit_code, 3);
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn args(&mut self, args: impl IntoIterator<Item = impl AsRef<OsStr>>) -> &mut Self {
         self.args.extend(args.into_iter().map(|arg| arg.as_ref().into()));
         self
     }
 
     /// Sets what the command may do. In a [`Sandbox`](crate::Sandbox), that is settled already.
+    ///
+    /// ```no_run
+    /// let policy = agentbox::Policy::load("dev")?;
+    /// let report = agentbox::Command::new("make").policy(&policy).output()?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn policy(&mut self, policy: &Policy) -> &mut Self {
         self.policy = policy.clone();
         self
     }
 
     /// Sets a variable inside, on top of the policy's.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("printenv").arg("CI").env("CI", "1").output()?;
+    /// assert_eq!(report.stdout, "1\n");
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn env(&mut self, name: impl AsRef<OsStr>, value: impl AsRef<OsStr>) -> &mut Self {
         self.env.push(EnvVar { name: name.as_ref().into(), value: Some(value.as_ref().into()) });
         self
     }
 
     /// Sets the time limit, in place of the policy's. It must be above zero and at most a day.
+    ///
+    /// ```no_run
+    /// let limit = std::time::Duration::from_millis(500);
+    /// let report = agentbox::Command::new("sleep").arg("60").timeout(limit).output()?;
+    /// assert_eq!(report.outcome, agentbox::Outcome::TimedOut);
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn timeout(&mut self, timeout: Duration) -> &mut Self {
         self.timeout = Some(timeout);
         self
@@ -102,24 +138,46 @@ impl Command {
 
     /// Sets the workspace, which is otherwise this program's current directory. In a
     /// [`Sandbox`](crate::Sandbox), sets only the directory in which the command starts.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("ls").current_dir("src").output()?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn current_dir(&mut self, dir: impl AsRef<Path>) -> &mut Self {
         self.current_dir = Some(dir.as_ref().into());
         self
     }
 
     /// Sets stdin. By default [`spawn`](Self::spawn) inherits it, and [`output`](Self::output) has none.
+    ///
+    /// ```no_run
+    /// let input = std::fs::File::open("Cargo.toml")?;
+    /// let report = agentbox::Command::new("wc").stdin(input).output()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn stdin(&mut self, stdin: impl Into<Stdio>) -> &mut Self {
         self.stdin = Some(stdin.into());
         self
     }
 
     /// Sets stdout for [`spawn`](Self::spawn). By default it is inherited.
+    ///
+    /// ```no_run
+    /// let listing = std::fs::File::create("listing.txt")?;
+    /// agentbox::Command::new("ls").stdout(listing).spawn()?.wait()?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn stdout(&mut self, stdout: impl Into<Stdio>) -> &mut Self {
         self.stdout = stdout.into();
         self
     }
 
     /// Sets stderr for [`spawn`](Self::spawn). By default it is inherited.
+    ///
+    /// ```no_run
+    /// agentbox::Command::new("make").stderr(agentbox::Stdio::null()).spawn()?.wait()?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn stderr(&mut self, stderr: impl Into<Stdio>) -> &mut Self {
         self.stderr = stderr.into();
         self
@@ -129,6 +187,12 @@ impl Command {
     ///
     /// A sandbox that cannot be made is an error. A program that cannot be found or executed is
     /// an [`Outcome`](crate::Outcome).
+    ///
+    /// ```no_run
+    /// let mut child = agentbox::Command::new("no-such-program").spawn()?;
+    /// assert_eq!(child.wait()?.outcome, agentbox::Outcome::NotFound);
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn spawn(&self) -> Result<Child> {
         self.launch(
             [self.stdin.as_ref().unwrap_or(&Stdio::inherit()), &self.stdout, &self.stderr],
@@ -139,6 +203,12 @@ impl Command {
     }
 
     /// Runs the command to its end, and captures its output in the report.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("echo").arg("hello").output()?;
+    /// assert_eq!(report.stdout, "hello\n");
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn output(&self) -> Result<Report> {
         self.output_from(&|_| {})
     }

@@ -27,16 +27,32 @@ enum Kind {
 
 impl Stdio {
     /// The embedding program's own stream.
+    ///
+    /// ```no_run
+    /// let report = agentbox::Command::new("wc").stdin(agentbox::Stdio::inherit()).output()?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn inherit() -> Self {
         Self(Kind::Inherit)
     }
 
     /// Nothing to read, and nothing kept of what is written.
+    ///
+    /// ```no_run
+    /// agentbox::Command::new("ls").stdout(agentbox::Stdio::null()).spawn()?.wait()?;
+    /// # Ok::<(), agentbox::Error>(())
+    /// ```
     pub fn null() -> Self {
         Self(Kind::Null)
     }
 
     /// A pipe, whose other end is in the [`Child`](crate::Child).
+    ///
+    /// ```no_run
+    /// let mut child = agentbox::Command::new("ls").stdout(agentbox::Stdio::piped()).spawn()?;
+    /// let listing = std::io::read_to_string(child.stdout.take().unwrap())?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn piped() -> Self {
         Self(Kind::Piped)
     }
