@@ -1,6 +1,13 @@
 //! Text at the edges: files as people save them, and strings that are safe to print.
 
-use std::{borrow::Cow, ffi::OsStr, fs::File, io::Read, os::unix::ffi::OsStrExt, path::Path};
+use std::{
+    borrow::{Borrow, Cow},
+    ffi::OsStr,
+    fs::File,
+    io::Read,
+    os::unix::ffi::OsStrExt,
+    path::Path,
+};
 
 use serde::{Deserialize, Deserializer, de::DeserializeOwned};
 
@@ -164,6 +171,16 @@ pub(crate) fn shell_word(word: impl AsRef<OsStr>) -> String {
         Ok(text) if !text.is_empty() && text.chars().all(plain) => text.to_owned(),
         Ok(text) if !text.contains(is_active) => format!("'{}'", text.replace('\'', r"'\''")),
         _ => format!("$'{}'", bytes.escape_ascii()),
+    }
+}
+
+/// `a, b or c`.
+pub(crate) fn alternatives<T: Borrow<str>>(words: &[T]) -> String {
+    match words {
+        [most @ .., last] if !most.is_empty() => {
+            format!("{} or {}", most.join(", "), last.borrow())
+        }
+        _ => words.concat(),
     }
 }
 

@@ -49,6 +49,7 @@ enum Command {
     /// Remove sets, and leave their workspaces as they are
     #[command(alias = "rm")]
     Discard {
+        /// The sets, as `agentbox changes list` names them
         #[arg(required = true, value_name = "NAME")]
         names: Vec<Label>,
     },
@@ -56,6 +57,7 @@ enum Command {
 
 #[derive(Args)]
 struct Part {
+    /// The set, as `agentbox changes list` names it
     name: Label,
     /// Only these files and directories, relative to the workspace
     #[arg(value_name = "PATH")]

@@ -103,7 +103,7 @@ pub(super) fn runtime(name: &str) -> Result<Tier> {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "As in Docker")]
 pub(super) struct Flags {
-    /// type=bind,src=PATH,dst=PATH[,ro] or type=tmpfs,dst=PATH[,tmpfs-size=SIZE]
+    /// Add a mount: type=bind,src=PATH,dst=PATH[,ro] or type=tmpfs,dst=PATH[,tmpfs-size=SIZE]
     #[arg(long, value_name = "KEY=VALUE,...", hide_short_help = true)]
     mount: Vec<Mount>,
     /// The size of /dev/shm

@@ -9,7 +9,10 @@ use std::{
 
 use clap::Args;
 
-use super::{options::Options, print};
+use super::{
+    options::{Options, hidden},
+    print,
+};
 use crate::{
     error::{Error, Result, Step},
     host::Host,
@@ -24,7 +27,7 @@ use crate::{
     supervise::{self, Io, named},
 };
 
-/// The command to run, as words or as shell text.
+// A doc comment here would replace the description of each subcommand that has these.
 #[derive(Args)]
 pub(super) struct CommandLine {
     /// Run this text with /bin/sh
@@ -35,8 +38,8 @@ pub(super) struct CommandLine {
         conflicts_with = "command"
     )]
     shell_text: Option<OsString>,
-    /// The program and its arguments
-    #[arg(trailing_var_arg = true, help_heading = "Arguments")]
+    /// The program and its arguments. No word after the program is an option of agentbox
+    #[arg(trailing_var_arg = true)]
     command: Vec<OsString>,
 }
 
@@ -57,8 +60,14 @@ impl CommandLine {
 #[command(
     args_override_self = true,
     override_usage = "agentbox exec [OPTIONS] [--] COMMAND [ARG]...\n       agentbox exec [OPTIONS] -c 'SHELL TEXT'\n       agentbox exec --in NAME [--] COMMAND [ARG]...",
-    after_help = "Exit status: the command's own; 124 timed out; 137 out of memory; 125 agentbox failed; \
-                  126 not executable; 127 not found."
+    mut_arg("lifetime", hidden),
+    after_help = "By default the command reads the current directory and the host's programs, and nothing \
+                  else. If it fails for want of a file, --explain says which option shares that.\n\n\
+                  Exit status: the command's own; 124 timed out; 137 out of memory; 125 agentbox failed; \
+                  126 not executable; 127 not found.\n\n\
+                  Examples:\n  agentbox exec -- grep -r main src\n  \
+                  agentbox exec --workspace rw -c 'ls > listing.txt'\n  \
+                  agentbox exec --allow example.com -- curl https://example.com"
 )]
 pub(super) struct Exec {
     #[command(flatten)]
@@ -75,16 +84,20 @@ pub(super) struct Exec {
 #[derive(Args)]
 #[command(
     args_override_self = true,
-    override_usage = "agentbox run [OPTIONS] IMAGE [COMMAND [ARG]...]"
+    override_usage = "agentbox run [OPTIONS] IMAGE [COMMAND [ARG]...]",
+    mut_arg("lifetime", hidden),
+    mut_arg("image", hidden),
+    mut_arg("tools", hidden),
+    mut_arg("workspace", |arg| arg.help(
+        "How the current directory is shared: ro, rw, cow or none [default: none, or as --policy says]"
+    )),
+    mut_arg("interactive", |arg| arg.help("Pass stdin on")),
+    mut_arg("tty", |arg| arg.help("Give the command a terminal")),
+    mut_arg("no_tty", hidden)
 )]
 pub(super) struct Run {
     /// The image, and then the command or the entrypoint's arguments
-    #[arg(
-        trailing_var_arg = true,
-        required = true,
-        value_name = "IMAGE",
-        help_heading = "Arguments"
-    )]
+    #[arg(trailing_var_arg = true, required = true, value_name = "IMAGE")]
     words: Vec<OsString>,
     #[command(flatten)]
     options: Options,
@@ -107,10 +120,10 @@ struct Output {
     /// Print the resolved plan as JSON, and run nothing
     #[arg(long)]
     dry_run: bool,
-    /// Pass stdin on, as `exec` always does
+    /// Accepted: stdin is always passed on
     #[arg(short, long)]
     interactive: bool,
-    /// Give the command a terminal [default for `exec`: when stdin, stdout and stderr are terminals]
+    /// Give the command a terminal [default: when stdin, stdout and stderr are terminals]
     #[arg(short, long, overrides_with = "no_tty")]
     tty: bool,
     /// Give the command pipes, even at a terminal

@@ -30,15 +30,18 @@ enum Command {
     Import {
         /// A file, a directory, or - for stdin
         source: PathBuf,
+        /// What to call the image, such as app or app:1.2
         name: Reference,
     },
     /// Fetch an image from a registry
     Pull {
+        /// NAME, NAME:TAG or NAME@DIGEST, on Docker Hub unless it starts with a registry's host
         #[arg(value_name = "REF")]
         name: Reference,
     },
     /// Store a root that has only these programs of the host
     Build {
+        /// What to call the image, such as app or app:1.2
         name: Reference,
         /// Names on PATH, or absolute paths
         #[arg(long, value_name = "A,B", value_delimiter = ',', required = true)]
@@ -47,9 +50,10 @@ enum Command {
     /// List the stored images
     #[command(visible_alias = "ls")]
     List,
-    /// Remove images, by name or id
+    /// Remove images
     #[command(alias = "remove")]
     Rm {
+        /// Names or ids, as in `agentbox image list`
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },

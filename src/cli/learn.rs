@@ -4,7 +4,12 @@ use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Write, path::PathB
 
 use clap::{Args, Parser};
 
-use super::{exec::CommandLine, options::Options, policy::to_toml, print};
+use super::{
+    exec::CommandLine,
+    options::{Options, hidden},
+    policy::to_toml,
+    print,
+};
 use crate::{
     error::{Error, Result, Step},
     host::Host,
@@ -25,8 +30,10 @@ const MAX_TIMEOUT_DOUBLINGS: u32 = 2;
 #[derive(Args)]
 #[command(
     args_override_self = true,
+    mut_arg("lifetime", hidden),
     after_help = "The command runs several times, with no stdin. It may read what it asks for, unless that is a \
-                  known secret, but whatever it writes is thrown away."
+                  known secret, but whatever it writes is thrown away.\n\n\
+                  Exit status: 0, or 1 if the last rehearsal failed or was refused something."
 )]
 pub(super) struct Learn {
     #[command(flatten)]

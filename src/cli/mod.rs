@@ -13,6 +13,8 @@ mod named;
 mod options;
 mod policy;
 mod print;
+#[cfg(all(test, feature = "mcp"))]
+mod reference;
 mod usage;
 mod verify;
 
@@ -28,7 +30,7 @@ use crate::{error::Result, report::FAILURE_STATUS, sandbox::launcher, sys};
     name = "agentbox",
     version,
     max_term_width = 100,
-    after_help = "Examples:\n  agentbox exec -- ls -l\n  agentbox exec --policy dev -- cargo test\n  agentbox run --rm alpine:3 echo hello"
+    after_help = "Examples:\n  agentbox exec -- ls -l\n  agentbox exec --policy dev -- make check\n  agentbox run --rm alpine:3 echo hello"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -68,7 +70,10 @@ enum Command {
     /// Probe a sandbox with these options from inside, and say what held
     Verify(Box<verify::Verify>),
     /// Print a completion script for a shell
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell that will load it
+        shell: clap_complete::Shell,
+    },
 }
 
 pub fn main() -> ExitCode {

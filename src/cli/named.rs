@@ -33,10 +33,10 @@ const OF_A_CALL: [&str; 14] = [
 #[derive(Args)]
 #[command(
     args_override_self = true,
-    after_help = "Example:\n  agentbox start web --policy dev --workspace cow\n  agentbox exec --in web -c 'npm start &'\n  agentbox exec --in web -- curl localhost:3000\n  agentbox stop web"
+    after_help = "Example:\n  agentbox start web --policy dev --workspace cow\n  agentbox exec --in web -c 'echo hello > /tmp/note'\n  agentbox exec --in web -- cat /tmp/note\n  agentbox stop web"
 )]
 pub(super) struct Start {
-    /// Letters, digits, dots, hyphens and underscores
+    /// What to call it, in letters, digits, dots, hyphens and underscores
     #[arg(value_name = "NAME")]
     sandbox: Label,
     /// Stay in the foreground, and end the sandbox when stdin closes
@@ -172,12 +172,14 @@ pub(super) fn widening(name: &Label) -> Error {
             .find(|option| !OF_A_CALL.contains(option))
     });
     let option = option.map_or_else(|| "that option".to_owned(), |option| format!("--{option}"));
-    Error::input(format!("a call cannot change the policy of `{name}` with {option}"))
-        .with_remedy("give it to `agentbox start`; a call takes only --timeout, -e and -w")
+    Error::input(format!("a call cannot change the policy of `{name}` with {option}")).with_remedy(
+        "give it to `agentbox start`; a call takes options such as --timeout, -e and -w",
+    )
 }
 
 #[derive(Args)]
 pub(super) struct Stop {
+    /// The sandboxes, as `agentbox ps` names them
     #[arg(required = true, value_name = "NAME")]
     sandboxes: Vec<Label>,
     /// Print the result of each sandbox's whole life, as one line of JSON

@@ -10,7 +10,7 @@ use std::{
 };
 
 use clap::{
-    ArgAction, Args,
+    Arg, ArgAction, Args,
     builder::{OsStringValueParser, TypedValueParser},
 };
 
@@ -35,13 +35,18 @@ fn from_os<T: FromOs + Clone + Send + Sync + 'static>() -> impl TypedValueParser
     OsStringValueParser::new().try_map(|text| T::from_os(&text))
 }
 
+/// Keeps an option out of the help of a subcommand that has no use for it.
+pub(super) fn hidden(option: Arg) -> Arg {
+    option.hide(true)
+}
+
 fn network_level(text: &str) -> Result<NetworkLevel> {
     docker::network_refusal(text).map_or_else(|| text.parse(), Err)
 }
 
 #[derive(Args, Clone)]
 pub(super) struct Options {
-    /// dev, another of `agentbox policy list`, or a file [default: $AGENTBOX_POLICY, your default policy, or `default`]
+    /// A name from `agentbox policy list`, such as dev, or a file [default: $AGENTBOX_POLICY, else ~/.config/agentbox/policy.toml, else `default`]
     #[arg(long, value_name = "NAME|FILE")]
     policy: Option<OsString>,
     /// The kind of boundary: process, container, gvisor or firecracker [default: container]
@@ -51,7 +56,7 @@ pub(super) struct Options {
     #[arg(long, value_name = "NAME", hide_short_help = true, conflicts_with = "tier")]
     #[arg(value_parser = docker::runtime)]
     runtime: Option<Tier>,
-    /// With --blast-radius, picks the tier: high, medium or low
+    /// How far the agent's inputs are trusted: high, medium or low. With --blast-radius, picks the tier
     #[arg(long, value_name = "LEVEL")]
     trust: Option<Trust>,
     /// How much damage a failure can do: low or high
@@ -113,13 +118,13 @@ struct Files {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Network")]
 struct Network {
-    /// none, dns, allowlist or proxy [default: none, or allowlist with --allow]
+    /// What can be reached: none, dns, allowlist, or proxy (any public host, logged) [default: none, or allowlist with --allow]
     #[arg(long = "network", alias = "net", value_name = "LEVEL", value_parser = network_level)]
     level: Option<NetworkLevel>,
-    /// Allow NAME, *.NAME, IP or CIDR, each with :PORT [default: 80 and 443]; 'GET NAME/path'; or @pypi, @npm, @crates, @github
+    /// Allow NAME, *.NAME, IP or CIDR, on ports 80 and 443 or on :PORT; 'GET NAME/path'; or @pypi, @npm, @crates, @github
     #[arg(long, value_name = "RULE")]
     allow: Vec<Rules>,
-    /// Refuse that, whatever allows it
+    /// Refuse what such a rule matches, whatever allows it
     #[arg(long, value_name = "RULE")]
     deny: Vec<Rules>,
     /// Give the command a stand-in for your variable NAME, and only HOST the real value
@@ -148,7 +153,7 @@ struct Network {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Limits")]
 struct Limits {
-    /// Memory and swap, scratch space included [default: 512m]
+    /// Memory and swap, scratch space included, such as 1.5g [default: 512m]
     #[arg(short, long, value_name = "SIZE", allow_hyphen_values = true)]
     memory: Option<Size>,
     /// CPU cores [default: 1]
@@ -160,7 +165,7 @@ struct Limits {
     /// A limit of each process, such as nofile=1024
     #[arg(long, value_name = "NAME=SOFT[:HARD]")]
     ulimit: Vec<Ulimit>,
-    /// Wall-clock time until SIGTERM, up to 24h [default: 60s]
+    /// Wall-clock time until SIGTERM, such as 90s or 10m, up to 24h [default: 60s]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     timeout: Option<Period>,
     /// Time from SIGTERM to SIGKILL [default: 5s]
@@ -169,7 +174,7 @@ struct Limits {
     /// How long a named sandbox lives, up to 24h [default: 1h]
     #[arg(long, value_name = "TIME", allow_hyphen_values = true)]
     lifetime: Option<Period>,
-    /// How much of each stream --json keeps [default: 1m]
+    /// How much of each stream a JSON result keeps [default: 1m]
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     max_output: Option<Size>,
 }
@@ -189,7 +194,7 @@ struct Process {
     /// The directory in which the command starts [default: the workspace]
     #[arg(short, long, value_name = "DIR", value_parser = from_os::<UserPath>())]
     workdir: Option<UserPath>,
-    /// The ids inside; the host sees no difference [default: yours, or 1000 for root]
+    /// The ids inside; the host sees no difference [default: yours, 1000 for root, or the image's]
     #[arg(short, long, value_name = "USER[:GROUP]")]
     user: Option<User>,
     /// The program that gets the command as its arguments, in place of the image's; '' for none
@@ -268,7 +273,7 @@ impl FromStr for SecurityOption {
             ("apparmor", profile) => Ok(Self::AppArmor(profile.to_owned())),
             ("label", part) => Ok(Self::Label(part.to_owned())),
             _ => refuse(
-                "is not a security option of this build",
+                "is not a security option",
                 "use seccomp=FILE, apparmor=PROFILE, label=PART or no-new-privileges",
             ),
         }

@@ -18,6 +18,7 @@ use crate::{
 #[command(defer = true)]
 pub(super) enum Command {
     /// List the built-in policies and your own
+    #[command(visible_alias = "ls")]
     List {
         /// Print JSON
         #[arg(long)]

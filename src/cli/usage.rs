@@ -2,13 +2,17 @@
 
 use std::{ffi::OsString, path::Path};
 
-use clap::error::{ContextKind, ErrorKind};
+use clap::{
+    Command, CommandFactory,
+    error::{ContextKind, ErrorKind},
+};
 
-use super::{docker, exec::Answer};
+use super::{Cli, docker, exec::Answer};
 use crate::{
     error::{Error, Result},
     host::Host,
     report::FAILURE_STATUS,
+    text,
 };
 
 /// What an engine would start with, if it had been given this program as its runtime.
@@ -22,6 +26,15 @@ const RUNC_WORDS: [&str; 9] = [
     "create",
     "delete",
     "features",
+];
+
+/// Docker's subcommands that go by another name here.
+const RENAMED: [(&str, &str); 5] = [
+    ("images", "image list"),
+    ("rmi", "image rm"),
+    ("rm", "stop"),
+    ("kill", "stop"),
+    ("version", "--version"),
 ];
 
 pub(super) fn answer(error: &clap::Error, args: &[OsString]) -> Result<u8> {
@@ -76,13 +89,52 @@ fn one_line(error: &clap::Error, args: &[OsString]) -> Error {
         [ContextKind::SuggestedArg, ContextKind::SuggestedSubcommand, ContextKind::SuggestedValue]
             .into_iter()
             .find_map(context);
-    let remedy =
-        match (suggestion, args.get(1).filter(|_| error.kind() != ErrorKind::InvalidSubcommand)) {
-            (Some(suggestion), _) => format!("did you mean {suggestion}?"),
-            (None, Some(command)) if !command.as_encoded_bytes().starts_with(b"-") => {
-                format!("see `agentbox {} --help`", command.display())
-            }
-            (None, _) => "see `agentbox --help`".to_owned(),
-        };
+    let mut cli = Cli::command();
+    cli.build();
+    let (command, path) = deepest(&cli, args);
+    let is_first = command.get_name() == cli.get_name() && first != "help";
+    let stray = context(ContextKind::InvalidSubcommand).filter(|_| is_first);
+    let remedy = match (stray.as_deref().and_then(|word| elsewhere(&cli, word)), suggestion, stray)
+    {
+        (Some(suggestion), ..) | (None, Some(suggestion), _) => {
+            format!("did you mean {suggestion}?")
+        }
+        (None, None, Some(word)) => format!(
+            "see `agentbox --help`, or run that program with `agentbox exec -- {}`",
+            text::shell_word(word)
+        ),
+        (None, None, None) if is_first && error.kind() == ErrorKind::UnknownArgument => {
+            "options follow the subcommand; see `agentbox --help`".to_owned()
+        }
+        (None, None, None) => format!("see `{path} --help`"),
+    };
     Error::input(summary.split_whitespace().collect::<Vec<_>>().join(" ")).with_remedy(remedy)
+}
+
+/// The last subcommand that `args` name, and the words that lead to it.
+fn deepest<'a>(cli: &'a Command, args: &[OsString]) -> (&'a Command, String) {
+    let (mut command, mut path) = (cli, cli.get_name().to_owned());
+    for word in args.iter().skip(1).filter(|word| *word != "help") {
+        match command.find_subcommand(word) {
+            Some(inner) => (command, path) = (inner, format!("{path} {}", inner.get_name())),
+            // The one option that may stand between two subcommands.
+            None if word == "--json" && command.get_name() != cli.get_name() => {}
+            None => break,
+        }
+    }
+    (command, path)
+}
+
+/// The commands that someone means who takes `word` for a subcommand of the top level.
+fn elsewhere(cli: &Command, word: &str) -> Option<String> {
+    if let Some((_, ours)) = RENAMED.iter().find(|(theirs, _)| *theirs == word) {
+        return Some(format!("`agentbox {ours}`"));
+    }
+    let has_it = |parent: &&Command| parent.get_subcommands().any(|it| it.get_name() == word);
+    let found: Vec<_> = cli
+        .get_subcommands()
+        .filter(has_it)
+        .map(|parent| format!("`agentbox {} {word}`", parent.get_name()))
+        .collect();
+    (!found.is_empty()).then(|| text::alternatives(&found))
 }

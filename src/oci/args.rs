@@ -23,12 +23,13 @@ pub(super) struct Cli {
     /// Append errors and warnings to a file
     #[arg(long, value_name = "FILE")]
     pub log: Option<PathBuf>,
+    /// The form of that log
     #[arg(long, value_name = "FORMAT", default_value = "text")]
     pub log_format: LogFormat,
     /// Print warnings even where stderr is the container's
     #[arg(long)]
     pub debug: bool,
-    /// Have systemd make the cgroups; linux.cgroupsPath is then SLICE:PREFIX:NAME
+    /// Have systemd make the cgroups, with SLICE:PREFIX:NAME as linux.cgroupsPath
     #[arg(long, value_name = "WHETHER", action = ArgAction::Set, num_args = 0..=1)]
     #[arg(require_equals = true, default_value = "false", default_missing_value = "true")]
     pub systemd_cgroup: bool,
@@ -67,18 +68,25 @@ pub(super) enum Command {
     /// Set a container up, and leave it waiting to be started
     Create(Create),
     /// Execute the program of a container that has been created
-    Start { id: String },
+    Start {
+        /// The container's name
+        id: String,
+    },
     /// Create and start a container, and unless detached, wait for it and delete it
     Run(Run),
     /// Run another process in a container
     Exec(Box<Exec>),
     /// Print a container's state as JSON
-    State { id: String },
+    State {
+        /// The container's name
+        id: String,
+    },
     /// Send a signal to a container's first process
     Kill {
         /// Send it to every process in the container
         #[arg(short, long)]
         all: bool,
+        /// The container's name
         id: String,
         /// A name or a number
         #[arg(default_value = "TERM")]
@@ -89,16 +97,25 @@ pub(super) enum Command {
         /// Kill it first, and reclaim whatever a crash has left
         #[arg(short, long)]
         force: bool,
+        /// The container's name
         id: String,
     },
     /// Freeze a container's processes
-    Pause { id: String },
+    Pause {
+        /// The container's name
+        id: String,
+    },
     /// Thaw a container's processes
-    Resume { id: String },
+    Resume {
+        /// The container's name
+        id: String,
+    },
     /// List a container's processes
     Ps {
+        /// The form of the list
         #[arg(short, long, default_value = "table")]
         format: Format,
+        /// The container's name
         id: String,
         /// Options of ps(1) [default: -ef]
         #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
@@ -106,6 +123,7 @@ pub(super) enum Command {
     },
     /// List the containers
     List {
+        /// The form of the list
         #[arg(short, long, default_value = "table")]
         format: Format,
         /// Print only their ids
@@ -119,12 +137,15 @@ pub(super) enum Command {
         /// Print the statistics once
         #[arg(long)]
         stats: bool,
+        /// The time between statistics
         #[arg(long, value_name = "TIME", default_value = "5s")]
         interval: Period,
+        /// The container's name
         id: String,
     },
     /// Write an example config.json
     Spec {
+        /// The directory to write it in
         #[arg(short, long, value_name = "DIR", default_value = ".")]
         bundle: PathBuf,
         /// For an ordinary user
@@ -133,12 +154,12 @@ pub(super) enum Command {
     },
     /// Print what this runtime supports as JSON
     Features,
-    /// Out of scope
+    /// Not supported: it fails, and says so
     Checkpoint {
         #[arg(allow_hyphen_values = true, hide = true)]
         ignored: Vec<String>,
     },
-    /// Out of scope
+    /// Not supported: it fails, and says so
     Restore {
         #[arg(allow_hyphen_values = true, hide = true)]
         ignored: Vec<String>,
@@ -158,7 +179,7 @@ impl Command {
     }
 }
 
-/// What passes between the caller and a new process.
+// What passes between the caller and a new process. As a doc comment, this would be the help's title.
 #[derive(Args)]
 pub(super) struct Handover {
     /// Send the master of the process's terminal to this Unix socket
@@ -188,6 +209,7 @@ pub(super) struct Create {
     /// Keep the caller's session key ring
     #[arg(long)]
     pub no_new_keyring: bool,
+    /// The container's name
     pub id: String,
 }
 
@@ -219,21 +241,28 @@ pub(super) struct Exec {
     pub tty: bool,
     #[command(flatten)]
     pub handover: Handover,
+    /// The directory in which the process starts
     #[arg(long, value_name = "DIR")]
     pub cwd: Option<PathBuf>,
+    /// Set a variable
     #[arg(short, long, value_name = "NAME=VALUE")]
     pub env: Vec<String>,
+    /// The ids of the process
     #[arg(short, long, value_name = "UID[:GID]")]
     pub user: Option<String>,
+    /// Add a supplementary group
     #[arg(short = 'g', long, value_name = "GID")]
     pub additional_gids: Vec<u32>,
     /// Add a capability
     #[arg(short, long, value_name = "NAME")]
     pub cap: Vec<String>,
+    /// Set no_new_privs
     #[arg(long)]
     pub no_new_privs: bool,
+    /// The AppArmor profile of the process
     #[arg(long, value_name = "PROFILE")]
     pub apparmor: Option<String>,
+    /// The SELinux label of the process
     #[arg(long, value_name = "LABEL")]
     pub process_label: Option<String>,
     /// Join this cgroup beneath the container's

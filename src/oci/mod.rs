@@ -45,6 +45,12 @@ struct Runtime {
     driver: Driver,
 }
 
+/// The command line, for the manual's reference.
+#[cfg(all(test, feature = "mcp"))]
+pub(crate) fn command_line() -> clap::Command {
+    Cli::command()
+}
+
 pub fn main() -> ExitCode {
     sys::process::keep_heap();
     let cli = match Cli::try_parse() {

@@ -24,39 +24,55 @@ pub(super) struct Update {
     /// A file with the limits as linux.resources has them, or - for stdin; other flags go on top
     #[arg(short, long, value_name = "FILE")]
     resources: Option<PathBuf>,
+    /// The limit on memory, or -1 for none
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     memory: Option<i64>,
+    /// The soft limit on memory
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     memory_reservation: Option<i64>,
     /// Memory and swap together, or -1 for no limit
     #[arg(long, value_name = "SIZE", value_parser = bytes)]
     memory_swap: Option<i64>,
+    /// The period of the CPU quota
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_period: Option<u64>,
+    /// CPU time in each period
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_quota: Option<i64>,
+    /// Unused CPU time that a later period may take
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_burst: Option<u64>,
+    /// The weight of the CPU time, beside other cgroups
     #[arg(long, value_name = "SHARES")]
     cpu_share: Option<u64>,
+    /// With 1, schedule the container as idle
     #[arg(long, value_name = "0|1")]
     cpu_idle: Option<i64>,
+    /// The period of real-time scheduling
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_rt_period: Option<u64>,
+    /// Real-time CPU time in each period
     #[arg(long, value_name = "MICROSECONDS")]
     cpu_rt_runtime: Option<i64>,
+    /// The CPUs that it may use
     #[arg(long, value_name = "LIST")]
     cpuset_cpus: Option<String>,
+    /// The memory nodes that it may use
     #[arg(long, value_name = "LIST")]
     cpuset_mems: Option<String>,
+    /// The limit on processes and threads
     #[arg(long, value_name = "NUMBER")]
     pids_limit: Option<i64>,
+    /// The weight of block I/O, beside other cgroups
     #[arg(long, value_name = "WEIGHT")]
     blkio_weight: Option<u16>,
+    /// The share of the L3 cache, for Intel RDT
     #[arg(long, value_name = "SCHEMA", default_value = "", hide_default_value = true)]
     l3_cache_schema: String,
+    /// The share of memory bandwidth, for Intel RDT
     #[arg(long, value_name = "SCHEMA", default_value = "", hide_default_value = true)]
     mem_bw_schema: String,
+    /// The container's name
     id: String,
 }
 

@@ -58,7 +58,7 @@ macro_rules! keywords {
                 match text.trim().to_ascii_lowercase().as_str() {
                     $($word => Ok(Self::$variant),)+
                     _ => Err($crate::error::Error::input(format!("`{text}` is not {}", $noun))
-                        .with_remedy(format!("use {}", Self::WORDS.join(" or ")))),
+                        .with_remedy(format!("use {}", $crate::text::alternatives(Self::WORDS)))),
                 }
             }
         }

@@ -62,7 +62,7 @@ pub(crate) fn refuse_nul(text: &OsStr) -> Result<()> {
 
 keywords! {
     /// How the current directory is shared.
-    Workspace as "a workspace mode of this build" {
+    Workspace as "a workspace mode" {
         ReadOnly = "ro",
         ReadWrite = "rw",
         CopyOnWrite = "cow",

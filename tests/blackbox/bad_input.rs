@@ -6,6 +6,7 @@ use crate::harness::{Test, World, test};
 pub fn tests() -> Vec<Test> {
     let tests = [
         test!(unknown_option_or_missing_command),
+        test!(a_misplaced_word_gets_the_command_that_is_meant),
         test!(sizes),
         test!(durations),
         test!(counts),
@@ -39,6 +40,24 @@ fn unknown_option_or_missing_command(world: &World) {
     world.exec(&["-c", "true"]).gets_refused(&["-c"]);
     world.exec(&[]).run().refused(&[]);
     world.unconfined().command(&[&world.agentbox, "exce"]).run().refused(&["exce"]);
+}
+
+fn a_misplaced_word_gets_the_command_that_is_meant(world: &World) {
+    for (line, remedy) in [
+        ("ls -l", "`agentbox exec -- ls`"),
+        ("images", "`agentbox image list`"),
+        ("apply fix", "`agentbox changes apply`"),
+        ("show", "`agentbox kernel show` or `agentbox policy show`"),
+        ("--policy dev exec true", "options follow the subcommand"),
+        ("help nothing", "`agentbox --help`"),
+        ("changes show", "`agentbox changes --help`"),
+        ("changes --json diff", "`agentbox changes diff --help`"),
+        ("exec --tier docker true", "process, container, gvisor or firecracker"),
+    ] {
+        let words = Vec::from_iter(line.split(' '));
+        let output = world.subcommand(words[0]).options(&words[1..]).run().exited(125);
+        assert!([&output.stdout, &output.stderr].iter().any(|it| it.contains(remedy)), "{output}");
+    }
 }
 
 fn sizes(world: &World) {

@@ -517,6 +517,6 @@ pub(crate) fn change_directory(dir: &Path) -> Result<()> {
         .and_then(|cwd| if cwd.as_bytes().starts_with(b"/") { Ok(()) } else { Err(Errno::XDEV) })
         .step(format_args!("start in {}", dir.display()))
         .map_err(|error| {
-            error.with_remedy("give -w, or process.cwd, a directory that exists inside")
+            error.with_remedy("give -w, or a bundle's process.cwd, a directory that exists inside")
         })
 }

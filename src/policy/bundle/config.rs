@@ -270,6 +270,6 @@ pub(super) fn look_up<T: Copy>(field: &str, word: &str, table: &[(&str, T)]) -> 
     table.iter().find(|(name, _)| *name == word).map(|&(_, value)| value).ok_or_else(|| {
         let names: Vec<_> = table.iter().map(|(name, _)| *name).collect();
         invalid(field, format!("`{word}` is unknown"))
-            .with_remedy(format!("use {}", names.join(" or ")))
+            .with_remedy(format!("use {}", crate::text::alternatives(&names)))
     })
 }
