@@ -29,7 +29,7 @@ fn kernel<'a>(world: &'a World, words: &[&str]) -> Run<'a> {
 }
 
 /// The least that passes for a kernel with every required driver built in.
-fn vmlinux(release: &str) -> Vec<u8> {
+pub fn vmlinux(release: &str) -> Vec<u8> {
     let mut elf = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0\x3e\0\x01".to_vec();
     elf.resize(64, 0);
     elf.extend(b"virtio-mmio\0virtio_blk\0vmw_vsock_virtio_transport\0EXT4-fs overlayfs: ");

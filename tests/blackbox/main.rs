@@ -36,6 +36,8 @@ mod library;
 mod lifetime;
 mod limits;
 #[cfg(feature = "mcp")]
+mod manual;
+#[cfg(feature = "mcp")]
 mod mcp;
 mod mounts;
 mod named;
@@ -66,6 +68,10 @@ fn main() -> ExitCode {
     match args[..] {
         ["probe", ref rest @ ..] => return probe::main(rest),
         ["embed-without-init", case] => return library::embed(case),
+        #[cfg(feature = "mcp")]
+        ["library-example"] => {
+            return std::process::Termination::report(manual::library_example::main());
+        }
         _ => agentbox::init(),
     }
     if let ["embed", case] = args[..] {
@@ -90,6 +96,8 @@ fn main() -> ExitCode {
         library::tests(),
         lifetime::tests(),
         limits::tests(),
+        #[cfg(feature = "mcp")]
+        manual::tests(),
         #[cfg(feature = "mcp")]
         mcp::tests(),
         mounts::tests(),

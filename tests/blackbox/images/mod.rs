@@ -26,6 +26,7 @@ mod store;
 mod tasks;
 mod tools;
 
+pub use self::image::Image;
 use crate::harness::{Caller, Test};
 
 const BOTH: &[Caller] = &[Caller::Root, Caller::User];

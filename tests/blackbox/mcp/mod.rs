@@ -5,6 +5,7 @@ mod client;
 mod lifetime;
 mod tools;
 
+pub use self::client::Client;
 use crate::harness::Test;
 
 pub fn tests() -> Vec<Test> {

@@ -52,7 +52,8 @@ make() {
         -subj "/CN=Test $name" -keyout $name.key -out $name.pem "$@"
 }
 names=subjectAltName=IP:192.0.2.10$(printf ,DNS:%s one.test api.one.test two.test six.test \
-    behind.test pypi.org files.pythonhosted.org)
+    behind.test pypi.org files.pythonhosted.org example.com api.example.com api.github.com \
+    registry-1.docker.io)
 make ca -addext basicConstraints=critical,CA:TRUE -addext keyUsage=keyCertSign
 make server -addext $names -CA ca.pem -CAkey ca.key
 make self-signed -addext $names"#;
@@ -76,7 +77,11 @@ pub struct Internet<'a> {
 }
 
 impl<'a> Internet<'a> {
-    pub fn test(module: &str, name: &str, body: fn(&Internet<'_>)) -> Test {
+    pub fn test(
+        module: &str,
+        name: &str,
+        body: impl Fn(&Internet<'_>) + Send + Sync + 'static,
+    ) -> Test {
         let test = Test::new(module, name, move |world| body(&Internet::new(world)));
         test.locally(&[User]).needs_root().needs(&["curl", "ip", "node", "openssl"])
     }
@@ -129,9 +134,27 @@ impl<'a> Internet<'a> {
         self.host.around(self.world.unconfined())
     }
 
-    /// Where to put what the web servers offer as `/files/PATH`.
+    /// Where to put what the web servers offer as `/files/PATH`, or at the URL `PATH`.
     pub fn www(&self, path: &str) -> String {
         self.world.outside(&format!("servers/www/{path}"))
+    }
+
+    /// Offers a Python package, with one module that holds `ANSWER`, in an index at [`Self::www`].
+    pub fn publish_wheel(&self, index: &str, name: &str) {
+        let directory = self.www(&format!("{index}/{name}"));
+        let place = |file: &str, text: &str| self.world.write(&format!("{directory}/{file}"), text);
+        let (wheel, info) =
+            (format!("{name}-1.0-py3-none-any.whl"), format!("{name}-1.0.dist-info"));
+        place(&format!("{name}.py"), "ANSWER = 42\n");
+        place(
+            &format!("{info}/METADATA"),
+            &format!("Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n"),
+        );
+        place(&format!("{info}/WHEEL"), "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n");
+        place(&format!("{info}/RECORD"), "");
+        place("index.html", &format!("<!DOCTYPE html><a href=\"{wheel}\">{wheel}</a>"));
+        let pack = format!("python3 -m zipfile -c {wheel} {name}.py {info}");
+        self.world.unconfined().cwd(&directory).sh(&pack).succeeds();
     }
 
     /// What has reached the servers since the last call.

@@ -28,7 +28,7 @@ mod streams;
 mod tls;
 mod tools;
 
-use self::internet::Internet;
+pub use self::internet::Internet;
 use crate::harness::Test;
 
 pub fn tests() -> Vec<Test> {

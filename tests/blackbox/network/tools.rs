@@ -23,15 +23,7 @@ fn developing<'a>(net: &Internet<'a>, options: &[&str]) -> Run<'a> {
 
 /// Offers the package `answer` in an index, and returns a script that installs and uses it.
 fn publish_wheel(net: &Internet) -> &'static str {
-    let (world, wheel) = (net.world, "answer-1.0-py3-none-any.whl");
-    let place = |name, text: &str| world.write(&net.www(&format!("simple/answer/{name}")), text);
-    place("answer.py", "ANSWER = 42\n");
-    place("answer-1.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: answer\nVersion: 1.0\n");
-    place("answer-1.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n");
-    place("answer-1.0.dist-info/RECORD", "");
-    place("index.html", &format!("<!DOCTYPE html><a href=\"{wheel}\">{wheel}</a>"));
-    let pack = format!("python3 -m zipfile -c {wheel} answer.py answer-1.0.dist-info");
-    world.unconfined().cwd(net.www("simple/answer")).sh(&pack).succeeds();
+    net.publish_wheel("simple", "answer");
     "pip install -q --disable-pip-version-check --target vendor \
          --index-url https://one.test/files/simple/ answer
      cat vendor/answer.py"

@@ -1,0 +1,48 @@
+//! The examples that build, install or need an engine, and what runs each of them instead.
+
+use self::By::{Ci, Hand};
+use super::page::{self, Example, Page};
+
+enum By {
+    /// A file that CI runs, and the text there that does it.
+    Ci(&'static str, &'static str),
+    /// The same for a file that CI does not run.
+    Hand(&'static str, &'static str),
+}
+
+const CI: &str = ".ci/run";
+const CONTAINERD: &str = "tests/engines/containerd.rs";
+const ENGINES: &str = "tests/engines/docker_and_podman.rs";
+const CLUSTER: &str = "xtask/guest/kubernetes";
+
+/// A page, text in one of its commands or other blocks, and what runs that.
+#[rustfmt::skip]
+const ROWS: &[(&str, &str, By)] = &[
+    ("README.md", "cargo xtask run exec -- echo hello", Ci(CI, "cargo xtask run exec -- echo hello")),
+    ("README.md", "cargo xtask test", Ci(CI, "cargo xtask test")),
+    ("docs/development.md", "cargo xtask test", Ci(CI, "cargo xtask test")),
+    ("docs/development.md", "cargo xtask guest", Hand("xtask/src/main.rs", "Guest")),
+    ("docs/kubernetes.md", "kubectl apply", Hand(CLUSTER, "kubectl apply")),
+    ("docs/kubernetes.md", "kubectl wait", Hand(CLUSTER, "job_has_ended")),
+    ("docs/kubernetes.md", "kubectl logs job/agentbox-example", Hand(CLUSTER, "kubectl logs job/agentbox-example")),
+    ("docs/kubernetes.md", "io.agentbox.policy: default", Ci("tests/engines/cri.rs", "a_policy_on_the_pod_narrows_its_containers")),
+    ("docs/oci.md", "ctr run", Ci(CONTAINERD, r#""run", "--runc-binary", RUNTIME"#)),
+    ("docs/oci.md", "podman --runtime", Ci(ENGINES, r#""podman", "--runtime", RUNTIME"#)),
+    ("docs/oci.md", r#""runtimes": {"agentbox": {"path": "#, Ci(ENGINES, r#""runtimes": {"agentbox": {"path": "#)),
+    ("docs/oci.md", "docker run --runtime=agentbox", Ci(ENGINES, "--runtime=agentbox")),
+    ("docs/python.md", "cargo xtask wheel", Ci("xtask/src/test.rs", "python::wheel(")),
+    ("docs/python.md", "pip install target/dist/", Ci("xtask/src/python.rs", r#""install", "--no-index""#)),
+];
+
+pub fn covers(path: &str, example: &Example) -> bool {
+    ROWS.iter().any(|(page, text, _)| *page == path && example.text.contains(text))
+}
+
+/// Requires that each row still has its example, and the file that it names still runs that.
+pub fn assert_current(pages: &[Page]) {
+    for (path, text, Ci(file, evidence) | Hand(file, evidence)) in ROWS {
+        let is_shown = pages.iter().any(|page| page.path == *path && page.mentions(text));
+        assert!(is_shown, "{path} does not show `{text}`; remove its row");
+        assert!(page::read(file).contains(evidence), "{file} lacks `{evidence}`, for {path}");
+    }
+}
