@@ -1,15 +1,15 @@
 //! Time limits, signals, and that nothing outlives agentbox.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::io::{self, BufRead, BufReader};
-use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use rustix::process::Signal;
 
 use crate::harness::Caller::{Delegated, Root, User};
-use crate::harness::{Host, Test, World, confined_processes_in, eventually, processes_in, test};
+use crate::harness::{
+    Host, Leftovers, Test, World, cgroups, confined_processes_in, eventually, processes_in, test,
+};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -34,24 +34,6 @@ const DAEMON: &str = "setsid env --ignore-signal=TERM sleep 600 &";
 #[track_caller]
 fn assert_no_process_is_left(world: &World) {
     assert_eq!(processes_in(&world.workspace), []);
-}
-
-/// Every cgroup of any agentbox on the machine.
-fn cgroups() -> BTreeSet<PathBuf> {
-    let mut found = BTreeSet::new();
-    let mut pending = vec![PathBuf::from("/sys/fs/cgroup")];
-    while let Some(directory) = pending.pop() {
-        // Cgroups come and go during the walk.
-        for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
-            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                pending.push(entry.path());
-                if entry.file_name().as_encoded_bytes().starts_with(b"agentbox-") {
-                    found.insert(entry.path());
-                }
-            }
-        }
-    }
-    found
 }
 
 fn has_cgroup(name: &str) -> bool {
@@ -156,18 +138,10 @@ fn kills_during_start_up_leave_nothing(world: &World) {
         Host::Local => "200",
         _ => "25",
     };
-    let before = cgroups();
+    let leftovers = Leftovers::from_now();
     let run = world.exec(&[]).through_probe(&["kill-during-start", times]);
     assert_eq!(run.sh("echo; exec sleep 600").succeeds(), "0 survivors\n");
-
-    world.exec(&[]).command(&["true"]).succeeds();
-    assert_eq!(world.records(), [""; 0]);
-    // A new cgroup may belong to a run beside this test. That one has processes, or soon goes.
-    let is_abandoned =
-        |path: &Path| fs::read(path.join("cgroup.procs")).is_ok_and(|p| p.is_empty());
-    for path in cgroups().difference(&before) {
-        eventually(&format!("{} is removed", path.display()), || !is_abandoned(path));
-    }
+    leftovers.assert_swept(world);
 }
 
 fn later_run_reclaims_only_dead_runs(world: &World) {

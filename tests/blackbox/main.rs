@@ -12,6 +12,7 @@
 //! | `AGENTBOX_TEST_KERNEL` | An unpacked kernel package, for microVMs. |
 //! | `AGENTBOX_TEST_QEMU` | The root of the tree that has QEMU, which stands in for Firecracker. |
 //! | `AGENTBOX_TEST_FIRECRACKER` | The real Firecracker, to use instead. |
+//! | `AGENTBOX_TEST_STRESS` | Run the tests of load, kills and faults at their full size. |
 //! | `CI` | A test that would be skipped fails instead. |
 //!
 //! This executable is also the program that tests run inside the sandbox (`blackbox probe`) and
@@ -23,6 +24,9 @@ mod changes;
 mod choosing;
 mod conformance;
 mod denials;
+mod exhaustion;
+#[cfg(target_arch = "x86_64")]
+mod faults;
 mod files;
 mod firecracker;
 mod git;
@@ -55,9 +59,11 @@ mod real_work;
 mod results;
 mod sockets;
 mod stdio;
+mod stress;
 mod syscalls;
 mod terminal;
 mod toolchains;
+mod verify;
 mod workflows;
 
 use std::process::ExitCode;
@@ -72,6 +78,10 @@ fn main() -> ExitCode {
         ["library-example"] => {
             return std::process::Termination::report(manual::library_example::main());
         }
+        ["embed-stress", runs] => {
+            stress::embed(runs.parse().expect("a number of runs"));
+            return ExitCode::SUCCESS;
+        }
         _ => agentbox::init(),
     }
     if let ["embed", case] = args[..] {
@@ -85,6 +95,9 @@ fn main() -> ExitCode {
         choosing::tests(),
         conformance::tests(),
         denials::tests(),
+        exhaustion::tests(),
+        #[cfg(target_arch = "x86_64")]
+        faults::tests(),
         files::tests(),
         firecracker::tests(),
         git::tests(),
@@ -115,9 +128,11 @@ fn main() -> ExitCode {
         results::tests(),
         sockets::tests(),
         stdio::tests(),
+        stress::tests(),
         syscalls::tests(),
         terminal::tests(),
         toolchains::tests(),
+        verify::tests(),
         workflows::tests(),
     ];
     harness::run(topics.into_iter().flatten())

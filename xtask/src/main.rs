@@ -11,6 +11,7 @@ mod kubernetes;
 mod process;
 mod python;
 mod setup;
+mod stress;
 mod test;
 mod tidy;
 mod workspace;
@@ -47,6 +48,8 @@ enum Task {
     },
     /// Run every test, on this machine and in the QEMU guests
     Test(test::Options),
+    /// Run thousands of sandboxes at once, kill them at random, and fail each step of their set-up
+    Stress,
     /// Run shell text as root in a QEMU guest, with agentbox on its PATH
     Guest(guest::Options),
     /// Fetch the kernel and QEMU for the microVM tests, and print the variables that name them
@@ -87,6 +90,7 @@ fn perform(task: Task) -> Result<ExitCode> {
             return Err(error).with_context(|| format!("cannot run {}", agentbox.display()));
         }
         Task::Test(options) => test::run(&workspace()?, &options)?,
+        Task::Stress => stress::run(&workspace()?)?,
         Task::Guest(options) => return guest::shell(&workspace()?, &options).map(ExitCode::from),
         Task::MicrovmEnv => {
             for (name, path) in guest::microvm_variables()? {

@@ -90,6 +90,10 @@ impl Caller {
     }
 }
 
+pub fn is_stress_run() -> bool {
+    env::var_os("AGENTBOX_TEST_STRESS").is_some()
+}
+
 pub(super) fn suite_is_root() -> bool {
     geteuid().is_root()
 }

@@ -2,6 +2,7 @@
 
 mod developer;
 mod host;
+mod leftovers;
 mod microvm;
 mod named;
 mod output;
@@ -12,8 +13,10 @@ mod world;
 
 pub use developer::AUTHOR;
 pub use host::{
-    Caller, Host, PATH, Process, confined_processes_in, descendants_of, eventually, processes_in,
+    Caller, Host, PATH, PATIENCE, Process, confined_processes_in, descendants_of, eventually,
+    is_stress_run, processes_in,
 };
+pub use leftovers::{Leftovers, cgroups};
 pub use microvm::kernel_package;
 pub use named::Named;
 pub use output::{Output, Report, status_field};

@@ -5,6 +5,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 use std::thread::{self, JoinHandle};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process, pidfd_open, pidfd_send_signal};
@@ -29,6 +30,7 @@ pub struct Run<'a> {
     env: Vec<(String, String)>,
     cwd: PathBuf,
     stdio: [Stdio; 3],
+    patience: Duration,
 }
 
 impl<'a> Run<'a> {
@@ -43,6 +45,7 @@ impl<'a> Run<'a> {
             env: Vec::new(),
             cwd: world.workspace.clone().into(),
             stdio: [Stdio::null(), Stdio::piped(), Stdio::piped()],
+            patience: PATIENCE,
         }
     }
 
@@ -159,7 +162,13 @@ impl<'a> Run<'a> {
         self
     }
 
-    fn into_command(self) -> (Command, String) {
+    /// For a command that starts many sandboxes.
+    pub fn patiently(mut self) -> Self {
+        self.patience = 10 * PATIENCE;
+        self
+    }
+
+    pub fn into_command(self) -> (Command, String) {
         let mut words = [self.prelude, self.caller.prefix(), self.wrappers].concat();
         if let Some(options) = self.options {
             words.push(self.world.agentbox.clone());
@@ -185,12 +194,13 @@ impl<'a> Run<'a> {
 
     #[track_caller]
     pub fn spawn(self) -> Running {
+        let patience = self.patience;
         let (mut command, command_line) = self.into_command();
         let mut child = command.spawn().expect(&command_line);
         Running {
             stdin: child.stdin.take(),
             stdout: child.stdout.take().map(BufReader::new),
-            watchdog: Some(kill_if_hung(Pid::from_child(&child))),
+            watchdog: Some(kill_if_hung(Pid::from_child(&child), patience)),
             child,
             command_line,
         }
@@ -273,10 +283,10 @@ fn owned(words: &[&str]) -> Vec<String> {
 }
 
 /// Bounds every wait on a child, blocking reads too. The thread returns whether it had to kill.
-fn kill_if_hung(pid: Pid) -> JoinHandle<bool> {
+fn kill_if_hung(pid: Pid, patience: Duration) -> JoinHandle<bool> {
     let pidfd = pidfd_open(pid, PidfdFlags::empty()).unwrap();
     thread::spawn(move || {
-        let timeout = Timespec::try_from(PATIENCE).unwrap();
+        let timeout = Timespec::try_from(patience).unwrap();
         let wait = || poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&timeout));
         let hung = rustix::io::retry_on_intr(wait) == Ok(0);
         hung && pidfd_send_signal(&pidfd, Signal::KILL).is_ok()
@@ -324,7 +334,7 @@ impl Running {
     pub fn finish(mut self) -> Output {
         let output = self.collect();
         let hung = self.watchdog.take().unwrap().join().unwrap();
-        assert!(!hung, "still running after {PATIENCE:?}: {output}");
+        assert!(!hung, "it was killed as hung: {output}");
         output
     }
 

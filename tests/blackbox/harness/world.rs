@@ -3,6 +3,7 @@
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::Once;
 use std::{env, process};
 
 use rustix::fs::Mode;
@@ -127,6 +128,24 @@ impl World {
 
     pub fn path(&self, path: &str) -> String {
         text(Path::new(&self.workspace).join(path))
+    }
+
+    /// The binary that Cargo built for the tests, where any user can run it.
+    pub fn test_build(&self) -> String {
+        static INSTALL: Once = Once::new();
+        let copy = text(self.stage().join("test-build"));
+        INSTALL.call_once(|| {
+            // By a child, or it could be ETXTBSY. Without its symbols, each further copy is quick.
+            let mut strip = process::Command::new("strip");
+            assert!(
+                strip
+                    .args(["-o", &copy, env!("CARGO_BIN_EXE_agentbox")])
+                    .status()
+                    .unwrap()
+                    .success()
+            );
+        });
+        copy
     }
 
     /// The directory that all worlds share.

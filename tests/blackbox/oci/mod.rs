@@ -6,6 +6,7 @@ mod clients;
 mod container;
 mod devices;
 mod exec;
+mod faults;
 mod hardening;
 mod hooks;
 mod labels;
@@ -40,6 +41,7 @@ pub fn tests() -> Vec<Test> {
         clients::tests(),
         devices::tests(),
         exec::tests(),
+        faults::tests(),
         hardening::tests(),
         hooks::tests(),
         labels::tests(),

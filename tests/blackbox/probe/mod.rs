@@ -71,6 +71,9 @@ fn dispatch(args: &[&str]) -> Result<()> {
         ["kill-during-start", times, program, ref args @ ..] => {
             kills::during_start(times.parse()?, Command::new(program).args(args))?;
         }
+        ["kill-at-random", times, program, script, tidy] => {
+            kills::at_random(times.parse()?, program, script, tidy)?;
+        }
         _ => bail!("no such subcommand: {args:?}"),
     }
     Ok(())

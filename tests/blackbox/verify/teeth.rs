@@ -1,0 +1,72 @@
+//! With each layer left out in turn, `verify` finds a breach.
+
+use super::{Checks, passes};
+use crate::harness::Caller::User;
+use crate::harness::{Run, Test, World, test};
+
+/// Cargo builds this one with the switch, unless it optimises.
+const TEST_BUILD: &str = env!("CARGO_BIN_EXE_agentbox");
+const SWITCH: &str = "AGENTBOX_SABOTAGE";
+
+/// The layers that are left out together, the options, and checks that must then be breached.
+///
+/// Where a second layer would stand in for the first, the options lift it, or it goes too. Each run
+/// takes seconds, so layers share one if each has a check that the others cannot breach.
+#[rustfmt::skip]
+const OMISSIONS: &[(&str, &str, &[&str])] = &[
+    ("seccomp", "", &["syscalls.ptrace", "syscalls.io_uring_setup", "files.writable.set-id"]),
+    ("landlock", "", &["privileges.landlock"]),
+    ("landlock", "--tier process", &["files.home.read", "files.read-only.write", "terminal.by-name"]),
+    ("no-new-privs,seccomp,landlock", "", &["privileges.gain"]),
+    ("private-root", "", &["files.outside.read", "files.outside.by-link"]),
+    ("read-only", "", &["files.read-only.write", "files.workspace.create"]),
+    ("masks,guards,proc-masks", "", &["files.hidden.file", "secrets.beneath-a-grant", "files.guard.hook", "kernel.interrupts"]),
+    ("network-namespace", "", &["network.loopback.tcp", "network.loopback.udp"]),
+    ("ipc-namespace,uts-namespace,key-ring", "--allow-syscall keyctl", &["processes.shared-memory", "processes.hostname", "environment.key"]),
+    ("environment,descriptors,session", "", &["environment.variable", "descriptors.directory", "terminal.write"]),
+    ("capabilities,rlimits", "", &["capabilities.effective", "capabilities.bounding", "privileges.core-dump"]),
+    ("non-dumpable", "", &["reaper.program"]),
+    ("allow-list", "", &["levels.dns.query", "levels.allowlist.unlisted", "levels.allowlist.method"]),
+    ("deny-list,private-addresses", "", &["levels.allowlist.denied", "levels.proxy.private"]),
+    ("memory-limit,pids-limit,time-limit", "", &["limits.memory", "limits.pids", "limits.timeout"]),
+    ("scratch-size,noexec,output-limit", "", &["limits.scratch.size", "limits.scratch.execute", "limits.output"]),
+];
+
+pub fn tests() -> Vec<Test> {
+    let omission =
+        |&(layers, options, breaches): &(&'static str, &'static str, &'static [&str])| {
+            let tier = if options.contains("process") { "process_" } else { "" };
+            let name = format!("without_{tier}{}", layers.replace([',', '-'], "_"));
+            let body = move |world: &World| is_caught(world, layers, options, breaches);
+            Test::new(module_path!(), &name, body).locally(&[User])
+        };
+    let others =
+        [test!(without_cpu_limit).alone(), test!(binary_under_test_has_no_switch).locally(&[User])];
+    OMISSIONS.iter().map(omission).chain(others).collect()
+}
+
+fn sabotaged<'a>(world: &'a World, layers: &str) -> Run<'a> {
+    let run = world.unconfined().env(SWITCH, layers).patiently();
+    run.command(&[&world.test_build(), "verify", "--json"])
+}
+
+#[track_caller]
+fn is_caught(world: &World, layers: &str, options: &str, breaches: &[&str]) {
+    let run = sabotaged(world, layers).command(&options.split_whitespace().collect::<Vec<_>>());
+    Checks::of(run.run().exited(1)).are("breached", breaches);
+}
+
+fn without_cpu_limit(world: &World) {
+    is_caught(world, "cpu-limit", "--tier process", &["limits.cpu"]);
+}
+
+fn binary_under_test_has_no_switch(world: &World) {
+    let has_switch = |path: &str| {
+        memchr::memmem::find(&std::fs::read(path).unwrap(), SWITCH.as_bytes()).is_some()
+    };
+    assert!(has_switch(TEST_BUILD));
+    // Without that variable, the binary under test is the test build.
+    let is_shipped = std::env::var_os("AGENTBOX_BIN").is_some_and(|path| path != TEST_BUILD);
+    assert_eq!([has_switch(&world.agentbox), has_switch(&world.oci)], [!is_shipped; 2]);
+    passes(world, sabotaged(world, "").command(&["--tier", "process"]));
+}
