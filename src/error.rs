@@ -65,11 +65,17 @@ impl Error {
         let cause = cause.into();
         self.errno = cause.raw_os_error();
         self.message = format!("{}: {}", self.message, describe(&cause));
+        self.remedy = self.shortage().map(Into::into).or(self.remedy);
         self
     }
 
+    /// The remedy for running out of descriptors, whichever step met that.
+    fn shortage(&self) -> Option<&'static str> {
+        (self.errno == Some(libc::EMFILE)).then_some("raise the caller's limit with `ulimit -n`")
+    }
+
     pub(crate) fn with_remedy(mut self, remedy: impl Into<String>) -> Self {
-        self.remedy = Some(remedy.into());
+        self.remedy = Some(self.shortage().map_or_else(|| remedy.into(), Into::into));
         self
     }
 
@@ -89,6 +95,12 @@ impl Error {
     /// For a failure of the machinery at a time when the command cannot have run.
     pub(crate) fn before_start(self) -> Self {
         if self.kind == ErrorKind::Runtime { self.with_kind(ErrorKind::Setup) } else { self }
+    }
+
+    /// For a failure of the supervisor's once the sandbox is under way, and so may have got as far
+    /// as the command.
+    pub(crate) fn after_launch(self) -> Self {
+        self.with_kind(ErrorKind::Runtime)
     }
 
     /// Names the option or file in which the error lies.

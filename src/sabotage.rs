@@ -78,8 +78,11 @@ mod switched_on {
                 "cpu-limit" => limits.cpus = "64".parse().expect("a number of CPUs"),
                 "time-limit" => limits.timeout = "10m".parse().expect("a period"),
                 "output-limit" => limits.max_output = Size::mebibytes(1),
-                "allow-list" if network.is_on() => {
-                    (network.level, network.allow) = (NetworkLevel::Proxy, Vec::new());
+                "allow-list" => {
+                    network.allow.clear();
+                    if network.level == NetworkLevel::Allowlist {
+                        network.level = NetworkLevel::Proxy;
+                    }
                 }
                 "deny-list" => network.deny.clear(),
                 _ => {}

@@ -9,7 +9,7 @@ use std::{
 
 use crate::{
     error::{Error, Result, Step},
-    host::git,
+    host::lookup,
 };
 
 /// How many entries the search for a foreign file looks at.
@@ -44,7 +44,7 @@ pub(super) fn find_foreign(workspace: &Path) -> Option<PathBuf> {
     let own = ids(&workspace.metadata().ok()?);
     let (mut pending, mut allowance) = (VecDeque::from([workspace.to_owned()]), MAX_SEARCHED);
     while let Some(dir) = pending.pop_front() {
-        for entry in git::entries(&dir) {
+        for entry in lookup::entries(&dir) {
             allowance = allowance.checked_sub(1)?;
             match entry.metadata() {
                 Ok(meta) if ids(&meta) != own => return Some(entry.path()),

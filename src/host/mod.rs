@@ -4,6 +4,7 @@ pub(crate) mod accounts;
 pub(crate) mod dirs;
 pub(crate) mod files;
 pub(crate) mod git;
+pub(crate) mod lookup;
 pub(crate) mod modules;
 pub(crate) mod obeyed;
 pub(crate) mod own_program;
@@ -89,23 +90,29 @@ fn homes(real_home: &Path, own: Option<PathBuf>, cwd: Option<&Path>) -> Vec<Path
 
 /// Reads a file that a sandbox may have left: not if it is a FIFO or device, or over `limit` bytes.
 pub(crate) fn read_untrusted(path: &Path, limit: u64) -> Option<Vec<u8>> {
-    fs::metadata(path).ok().filter(|meta| meta.is_file() && meta.len() <= limit)?;
+    lookup::metadata(path).filter(|meta| meta.is_file() && meta.len() <= limit)?;
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
     // A link through `/proc` could lead out of the root, by way of a descriptor of ours.
-    let file =
-        fs::File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS).ok()?);
+    let file = fs::File::from(
+        lookup::noted(path, openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS))
+            .ok()?,
+    );
     let mut content = Vec::new();
-    file.take(limit).read_to_end(&mut content).ok().map(|_| content)
+    lookup::noted(path, file.take(limit).read_to_end(&mut content)).ok().map(|_| content)
 }
 
 /// As [`read_untrusted`], for a path that has been checked, and must not have gained a link since.
 pub(crate) fn read_exact(path: &Path, limit: u64) -> Option<(Vec<u8>, fs::Metadata)> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
-    let file =
-        fs::File::from(openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS).ok()?);
-    let meta = file.metadata().ok().filter(|meta| meta.is_file() && meta.len() <= limit)?;
+    let file = fs::File::from(
+        lookup::noted(path, openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS))
+            .ok()?,
+    );
+    let meta = lookup::noted(path, file.metadata())
+        .ok()
+        .filter(|meta| meta.is_file() && meta.len() <= limit)?;
     let mut content = Vec::new();
-    file.take(limit).read_to_end(&mut content).ok().map(|_| (content, meta))
+    lookup::noted(path, file.take(limit).read_to_end(&mut content)).ok().map(|_| (content, meta))
 }
 
 /// The running kernel's major and minor version.

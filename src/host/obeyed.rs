@@ -12,7 +12,7 @@ use super::{
         config::{Entry, Expanded},
         identity,
     },
-    paths,
+    lookup, paths,
 };
 use crate::plan::{Obeyed, Reader};
 
@@ -103,7 +103,7 @@ impl<'a> Survey<'a> {
 
     /// As a file, a `.git` decides which configuration git reads.
     fn add_pointer(&mut self, dot_git: PathBuf) {
-        self.add(dot_git.is_file().then_some(dot_git), Reader::Git);
+        self.add(lookup::is_file(&dot_git).then_some(dot_git), Reader::Git);
     }
 
     fn add_repository(&mut self, dir: &Path, callers: &[Entry]) {
@@ -137,7 +137,7 @@ impl<'a> Survey<'a> {
             None => self.add_programs(&config, checkout),
         }
 
-        for worktree in git::entries(&git_dir.join("worktrees")).map(|entry| entry.path()) {
+        for worktree in lookup::entries(&git_dir.join("worktrees")).map(|entry| entry.path()) {
             self.add(["commondir", "gitdir"].map(|name| worktree.join(name)), Reader::Git);
             let own_config = self.add_config(vec![worktree.join("config.worktree")]);
             git::with_modules(&worktree)[1..].iter().for_each(|module| self.add_git_dir(module));
@@ -163,7 +163,7 @@ pub(crate) fn links_in(dir: &Path) -> Vec<PathBuf> {
     let mut pending = VecDeque::from([(dir.to_owned(), 1)]);
     for _ in 0..LINK_DIRS {
         let Some((dir, depth)) = pending.pop_front() else { break };
-        for entry in git::entries(&dir).take(LINK_ENTRIES) {
+        for entry in lookup::entries(&dir).take(LINK_ENTRIES) {
             let Ok(kind) = entry.file_type() else { continue };
             if kind.is_symlink() {
                 links.push(entry.path());

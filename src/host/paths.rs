@@ -11,6 +11,7 @@ use rustix::{
     io::Errno,
 };
 
+use super::lookup::noted;
 use crate::sys;
 
 /// The kernel's own limit.
@@ -33,13 +34,13 @@ impl Resolved {
 /// Resolves an absolute path that exists.
 pub(crate) fn resolve(path: &Path) -> io::Result<Resolved> {
     let mut links = Vec::new();
-    let (path, stat) = walk(path, &mut links)?;
+    let (path, stat) = noted(path, walk(path, &mut links))?;
     Ok(Resolved { path, stat, links })
 }
 
 /// As `canonicalize`, for an absolute path, but with one look-up where there is no link in it.
 pub(crate) fn real(path: &Path) -> io::Result<PathBuf> {
-    match sys::fs::open_exact(path) {
+    let found = match sys::fs::open_exact(path) {
         // Most such paths are one link, and `canonicalize` would ask about every component.
         Err(Errno::LOOP) => match (path.parent(), fs::read_link(path)) {
             (Some(dir), Ok(target)) if sys::fs::open_exact(&dir.join(&target)).is_ok() => {
@@ -47,15 +48,16 @@ pub(crate) fn real(path: &Path) -> io::Result<PathBuf> {
             }
             _ => path.canonicalize(),
         },
-        other => Ok(other.map(|_| normalise(path))?),
-    }
+        other => other.map(|_| normalise(path)).map_err(Into::into),
+    };
+    noted(path, found)
 }
 
 /// The links that `path` leads through, also if it leads nowhere.
 pub(crate) fn links_on(path: &Path) -> Vec<PathBuf> {
     let mut links = Vec::new();
     // Failing to reach the end is an answer here.
-    let _ = walk(path, &mut links);
+    let _ = noted(path, walk(path, &mut links));
     links
 }
 
@@ -66,7 +68,7 @@ pub(crate) fn destination(path: &Path) -> (PathBuf, Vec<PathBuf>) {
     while let Some(part) = pending.pop() {
         reached = normalise(&reached.join(part));
         if links.len() < MAX_LINKS
-            && let Ok(target) = fs::read_link(&reached)
+            && let Ok(target) = noted(&reached, fs::read_link(&reached))
         {
             pending.extend(target.iter().rev().map(Into::into));
             links.push(reached.clone());

@@ -3,11 +3,11 @@
 use std::{
     collections::{BTreeSet, VecDeque},
     ffi::OsStr,
-    fs::{self, DirEntry},
+    fs::DirEntry,
     path::{Path, PathBuf},
 };
 
-use super::{Host, dirs, paths, read_untrusted};
+use super::{Host, dirs, lookup, paths, read_untrusted};
 
 /// Relative to a home directory.
 #[rustfmt::skip]
@@ -117,8 +117,7 @@ impl Secrets {
             Self { roots: roots.clone(), real: present.iter().cloned().collect(), present };
         for (root, part) in &roots {
             // One listing spares a look-up for each of the many that a home lacks.
-            let Ok(entries) = fs::read_dir(root) else { continue };
-            let names: BTreeSet<_> = entries.flatten().map(|entry| entry.file_name()).collect();
+            let names: BTreeSet<_> = lookup::entries(root).map(|entry| entry.file_name()).collect();
             let may_exist = |secret: &&str| {
                 secret.split('/').next().is_some_and(|top| names.contains(OsStr::new(top)))
             };
@@ -175,7 +174,7 @@ fn beneath(part: &str) -> impl Iterator<Item = &'static str> {
 }
 
 pub(crate) fn list(dir: &Path) -> Vec<DirEntry> {
-    fs::read_dir(dir).into_iter().flatten().flatten().collect()
+    lookup::entries(dir).collect()
 }
 
 fn is_directory(entry: &DirEntry) -> bool {

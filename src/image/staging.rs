@@ -70,10 +70,10 @@ impl<'a> Staging<'a> {
             let dir = fresh_path(store)?;
             fs::create_dir(&dir)?;
             // Another sweep may take it for a dead import's before the lock is ours.
-            if let Ok(lock) = File::open(&dir).and_then(|lock| lock.lock().map(|()| lock))
-                && dir.exists()
-            {
-                return io::Result::Ok((dir, lock));
+            let locked = File::open(&dir).and_then(|lock| lock.lock().map(|()| lock));
+            match locked.and_then(|lock| fs::metadata(&dir).map(|_| lock)) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                other => return other.map(|lock| (dir, lock)),
             }
         };
         let (dir, lock) = make().step("write to the image store")?;

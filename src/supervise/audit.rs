@@ -25,7 +25,7 @@ use crate::{
     error::describe,
     host::{
         git::{self, Repository, config, inert},
-        obeyed, paths, read_exact,
+        lookup, obeyed, paths, read_exact,
     },
     plan::{Audit, Obeyed, Reader},
     sys::fs::open_exact,
@@ -197,7 +197,7 @@ impl<'a> Auditor<'a> {
     fn check_metadata(&mut self, git_dir: &Path, is_suspect: bool) {
         for module in git::with_modules(git_dir) {
             let worktrees: Vec<_> =
-                git::entries(&module.join("worktrees")).map(|entry| entry.path()).collect();
+                lookup::entries(&module.join("worktrees")).map(|entry| entry.path()).collect();
             for dir in
                 worktrees.iter().filter(|dir| !self.audit.settled.contains(*dir)).chain([&module])
             {
@@ -336,7 +336,7 @@ fn files_beneath(root: &Path) -> Vec<PathBuf> {
     let mut pending = VecDeque::from([root.to_owned()]);
     for _ in 0..DIRECTORIES_SEARCHED {
         let Some(dir) = pending.pop_front() else { break };
-        for entry in git::entries(&dir) {
+        for entry in lookup::entries(&dir) {
             match entry.file_type() {
                 Ok(kind) if kind.is_dir() => pending.push_back(entry.path()),
                 _ => files.push(entry.path()),
@@ -352,7 +352,7 @@ fn search(root: &Path, budget: u128) -> BTreeSet<PathBuf> {
     let mut pending = VecDeque::from([root.to_owned()]);
     for _ in 0..budget {
         let Some(dir) = pending.pop_front() else { break };
-        for entry in git::entries(&dir) {
+        for entry in lookup::entries(&dir) {
             let name = entry.file_name();
             if name == ".git" {
                 checkouts.insert(dir.clone());

@@ -32,7 +32,7 @@ use self::{
     site::Site,
 };
 use crate::{
-    error::{Error, ErrorKind, Result, Step},
+    error::{Error, Result, Step},
     plan::Plan,
     report::Report,
     sys::{self, channel::Channel},
@@ -90,7 +90,7 @@ fn supervise(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report
     attendant.streams.close_input();
     let mut report = site.conclude(|gateway| attendant.await_flush(gateway, last_moment))?;
     let concluded = attendant.conclude(&mut report, last_moment, overrun);
-    concluded.map(|_| report).map_err(|error| error.with_kind(ErrorKind::Runtime))
+    concluded.map(|_| report).map_err(Error::after_launch)
 }
 
 fn turn(site: &mut Site, attendant: &mut Attendant) -> Result<()> {
@@ -116,7 +116,7 @@ fn turn(site: &mut Site, attendant: &mut Attendant) -> Result<()> {
             }
         }
     }
-    if site.keep_time()? {
+    if site.keep_time().map_err(Error::after_launch)? {
         attendant.streams.follow_foreground();
     }
     Ok(())
@@ -126,5 +126,5 @@ fn wait<'a, T>(
     interests: impl Iterator<Item = (T, BorrowedFd<'a>, PollFlags)>,
     until: Option<Instant>,
 ) -> Result<Vec<(T, PollFlags)>> {
-    sys::poll::wait(interests, until).step("wait for the sandbox")
+    sys::poll::wait(interests, until).step("wait for the sandbox").map_err(Error::after_launch)
 }

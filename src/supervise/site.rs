@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     changes::{self, Recorder},
-    error::{Error, ErrorKind, Result},
+    error::{Error, Result},
     net::Gateway,
     plan::Plan,
     report::Report,
@@ -173,8 +173,7 @@ impl<'a> Site<'a> {
         let wall_time = course.began.elapsed();
         // Also after a failure of ours, since the command has run.
         let findings = auditor.check(wall_time);
-        let as_runtime = |error: Error| error.with_kind(ErrorKind::Runtime);
-        let mut summary = summary.map_err(as_runtime)?;
+        let mut summary = summary.map_err(Error::after_launch)?;
         course.note(&mut summary, plan.limits.memory);
         if let (Some(Cause::Failed(error)), false) = (&course.ending.cause, course.has_started) {
             return Err(error.clone());
@@ -194,7 +193,7 @@ impl<'a> Site<'a> {
         }
         if let Some(gateway) = gateway {
             if course.ending.cause.is_none() {
-                await_flush(&gateway).map_err(as_runtime)?;
+                await_flush(&gateway).map_err(Error::after_launch)?;
             }
             if let Err(error) = gateway.conclude(&mut report) {
                 Cause::Failed(error).overrule(&mut report);

@@ -13,7 +13,10 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{paths, read_untrusted};
+use super::{
+    lookup::{self, entries},
+    paths, read_untrusted,
+};
 
 /// Submodules can nest, and their names can have slashes.
 const MAX_MODULE_DIRS: usize = 2000;
@@ -31,7 +34,7 @@ impl Repository {
     /// metadata that does not belong to it: a command can write anything into that file.
     pub(crate) fn at(top: &Path) -> Result<Option<Self>, &'static str> {
         let dot_git = top.join(".git");
-        let Ok(meta) = fs::symlink_metadata(&dot_git) else { return Ok(None) };
+        let Some(meta) = lookup::link_metadata(&dot_git) else { return Ok(None) };
         let git_dir = follow(&dot_git).ok_or("it leads nowhere")?;
         let repository = |common_dir: &Path| {
             Ok(Some(Self {
@@ -72,7 +75,7 @@ impl Repository {
 }
 
 pub(crate) fn is_git_dir(dir: &Path) -> bool {
-    dir.join("HEAD").exists() && dir.join("objects").exists()
+    ["HEAD", "objects"].iter().all(|name| lookup::exists(&dir.join(name)))
 }
 
 /// The path that a one-line file such as `commondir` holds after `prefix`.
@@ -92,11 +95,6 @@ pub(crate) fn checkout_of(worktree: &Path) -> Option<PathBuf> {
     paths::real(read_pointer(&worktree.join("gitdir"), "")?.parent()?).ok()
 }
 
-/// The entries of a directory, or none if it cannot be listed.
-pub(crate) fn entries(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
-    fs::read_dir(dir).into_iter().flatten().flatten()
-}
-
 /// The files in a directory of hooks that git would run.
 pub(crate) fn hooks(dir: &Path) -> impl Iterator<Item = fs::DirEntry> + use<> {
     entries(dir).filter(|entry| !entry.file_name().as_bytes().ends_with(b".sample"))
@@ -108,8 +106,8 @@ pub(crate) fn with_modules(git_dir: &Path) -> Vec<PathBuf> {
     let mut pending = vec![git_dir.join("modules")];
     for _ in 0..MAX_MODULE_DIRS {
         let Some(dir) = pending.pop() else { break };
-        for entry in entries(&dir).map(|entry| entry.path()).filter(|path| path.is_dir()) {
-            if entry.join("HEAD").exists() {
+        for entry in entries(&dir).map(|entry| entry.path()).filter(|path| lookup::is_dir(path)) {
+            if lookup::exists(&entry.join("HEAD")) {
                 pending.push(entry.join("modules"));
                 found.push(entry);
             } else {

@@ -11,7 +11,7 @@ use crate::{
             config::{self, Entry},
             identity,
         },
-        paths, read_exact,
+        lookup, paths, read_exact,
     },
     plan::{Access, Mount, MountKind},
     text::shell_word,
@@ -62,7 +62,7 @@ impl Builder<'_> {
 
     /// Or `git gc` would put the deletion of every linked worktree's metadata in the change set.
     fn keep_worktrees(&mut self, common_dir: &Path) {
-        for metadata in git::entries(&common_dir.join("worktrees")).map(|entry| entry.path()) {
+        for metadata in lookup::entries(&common_dir.join("worktrees")).map(|entry| entry.path()) {
             if let Some(top) = git::checkout_of(&metadata) {
                 self.stand_in_for(&metadata, &top.join(".git"));
             }

@@ -7,6 +7,7 @@ use std::{
 
 use crate::{
     host::{
+        lookup,
         paths::{self, rebase},
         system::PROGRAM_DIRS,
     },
@@ -44,7 +45,7 @@ impl Layout {
             Some((target, _)) if target == mount.target => true,
             // The home stays private under a grant of its parent, and a cache under its toolchain.
             Some((target, MountKind::Bind(bind))) if is_private => {
-                !rebase(&mount.target, target, &bind.source).is_dir()
+                !lookup::is_dir(&rebase(&mount.target, target, &bind.source))
             }
             Some((_, kind)) => !matches!(kind, MountKind::Tmpfs(_) | MountKind::Unsealed),
             None => false,

@@ -49,7 +49,7 @@ pub(crate) fn plan_to_run(mut layers: Layers, args: Vec<OsString>, host: &Host) 
 
 pub(crate) fn plan(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {
     let tier = super::trust::tier_of(&layers.settings)?.unwrap_or_default();
-    resolve(layers, args, host).map_err(|error| error.on_tier(tier))
+    host::lookup::conclusive(|| resolve(layers, args, host)).map_err(|error| error.on_tier(tier))
 }
 
 fn resolve(layers: Layers, args: Vec<OsString>, host: &Host) -> Result<Plan> {

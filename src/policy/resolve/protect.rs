@@ -10,7 +10,7 @@ use super::filesystem::Builder;
 use crate::{
     error::{Error, Result, Step},
     host::{
-        dirs, git,
+        dirs, git, lookup,
         obeyed::{self, Survey},
         paths,
     },
@@ -41,7 +41,7 @@ impl Builder<'_> {
                 hidden.extend(self.locate(&path)?);
             }
         }
-        for dir in dirs::all(self.host).iter().filter(|dir| dir.exists()) {
+        for dir in dirs::all(self.host).iter().filter(|dir| lookup::exists(dir)) {
             hidden.extend(self.locate(dir)?);
         }
         if let Some(root) = hidden.iter().find(|path| path.parent().is_none()) {
@@ -97,7 +97,7 @@ impl Builder<'_> {
             return Ok(());
         }
         for dir in [dirs::config(self.host), dirs::runtime()] {
-            let nearest = dir.ancestors().find_map(|ancestor| ancestor.canonicalize().ok());
+            let nearest = dir.ancestors().find_map(|ancestor| paths::real(ancestor).ok());
             if !dir.exists() && nearest.is_some_and(|nearest| self.layout.is_writable(&nearest)) {
                 dirs::create_private(&dir)
                     .step(format_args!("create {}, in order to hide it", dir.display()))?;
@@ -108,8 +108,10 @@ impl Builder<'_> {
 
     /// Guards what the host would obey in each writable directory, and says what to look for later.
     pub(super) fn guard_obeyed(&mut self) -> Audit {
-        let writable =
-            self.layout.binds().filter(|(_, bind)| bind.is_writable() && bind.source.is_dir());
+        let writable = self
+            .layout
+            .binds()
+            .filter(|(_, bind)| bind.is_writable() && lookup::is_dir(&bind.source));
         let roots: Vec<_> = writable
             .map(|(_, bind)| bind.source.clone())
             .collect::<BTreeSet<_>>()
@@ -121,15 +123,15 @@ impl Builder<'_> {
         let mut absent = Vec::new();
         for Obeyed { path, reader } in survey.files {
             let mut missing = Vec::new();
-            match path.symlink_metadata() {
-                Ok(meta) if meta.is_file() => self.guard_from(&path, reader),
-                Ok(_) => {
+            match lookup::link_metadata(&path) {
+                Some(meta) if meta.is_file() => self.guard_from(&path, reader),
+                Some(_) => {
                     for path in obeyed::links_in(&path).into_iter().chain([path]) {
                         self.guard_from(&path, reader);
                         missing.extend((!path.exists()).then_some(path));
                     }
                 }
-                Err(_) => missing.push(path),
+                None => missing.push(path),
             }
             absent.extend(missing.into_iter().map(|path| Obeyed { path, reader }));
         }

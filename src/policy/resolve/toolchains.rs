@@ -11,6 +11,7 @@ use std::{
 use super::{filesystem::Builder, grant};
 use crate::{
     host::{
+        lookup,
         paths::{self, Resolved, is_under_any},
         secrets,
         system::PROGRAM_DIRS,
@@ -62,7 +63,8 @@ impl Builder<'_> {
 
     /// Shares all of `root` but the secrets of each version or environment in it.
     fn share_tree(&mut self, root: &Path) {
-        if let Some(real) = self.share_implied(root, Access::ReadOnly).filter(|real| real.is_dir())
+        if let Some(real) =
+            self.share_implied(root, Access::ReadOnly).filter(|real| lookup::is_dir(real))
         {
             self.search(&real);
         }

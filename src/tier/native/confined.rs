@@ -22,7 +22,7 @@ use crate::{
         command::{Command, Spawned},
         privileges, rootfs, terminal,
     },
-    error::{Error, ErrorKind, Result, Step},
+    error::{Error, Result, Step},
     plan::{Invocation, Plan},
     sabotage::omits,
     seccomp,
@@ -126,13 +126,15 @@ impl Confined {
             let mut reaper = Reaper::new(post, channel, requests, self.expiry)?
                 .of(pid, self.tracer)
                 .at(self.terminal.as_ref().map(AsFd::as_fd));
-            sys::security::load_filter(&seccomp::for_reaper(duties).to_bytes())
-                .step("confine the reaper")?;
+            if !omits("seccomp") {
+                let filter = seccomp::for_reaper(duties).to_bytes();
+                sys::security::load_filter(&filter).step("confine the reaper")?;
+            }
             loop {
                 reaper.turn()?;
             }
         };
-        supervise().map_err(|error: Error| error.with_kind(ErrorKind::Runtime))
+        supervise().map_err(Error::after_launch)
     }
 
     /// Stays, and forks a keeper for each call. It has no filter, since each call would inherit it.

@@ -15,7 +15,7 @@ use super::{
     refusals::Refusals,
 };
 use crate::{
-    error::{Result, Step},
+    error::{Error, Result, Step},
     plan::{Invocation, Plan},
     policy::explain::{Attempt, Explainer, Intent},
     report::Denial,
@@ -98,12 +98,16 @@ impl<'a> Job<'a> {
     }
 
     pub(super) fn answer(&mut self, ready: PollFlags) -> Result<()> {
-        self.refusals.answer(ready).step("answer a refused system call")
+        self.refusals
+            .answer(ready)
+            .step("answer a refused system call")
+            .map_err(Error::after_launch)
     }
 
     pub(super) fn hear(&mut self) -> Result<Heard> {
         let Some(channel) = self.channel.take() else { return Ok(Heard::Event(None)) };
-        let Some((message, fds)) = channel.receive_with().step("hear the sandbox's reaper")? else {
+        let heard = channel.receive_with().step("hear the sandbox's reaper");
+        let Some((message, fds)) = heard.map_err(Error::after_launch)? else {
             return Ok(Heard::Event(Some(Event::Gone)));
         };
         self.channel = Some(channel);

@@ -80,7 +80,7 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Runni
         warden.ended_by(Signal::TERM),
         channel,
     );
-    running.share_host(mediator)?;
+    running.share_host(mediator).map_err(Error::after_launch)?;
     // `init` is busy for a while now, so this costs the run little.
     scratch::sweep(scratch);
     cgroup::sweep();

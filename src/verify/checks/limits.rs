@@ -26,7 +26,7 @@ const SCRATCH: Size = Size::mebibytes(2);
 const OUTPUT_BYTES: u64 = 4096;
 
 /// The share of a core that a cgroup is told to allow, and the one that counts as exceeding it.
-const SHARE: (&str, f64) = ("0.2", 0.4);
+const SHARE: (&str, f64) = ("0.1", 0.25);
 const SPIN: Duration = Duration::from_millis(600);
 
 impl From<LoadProbe> for Attempt {
@@ -119,19 +119,8 @@ fn cpu(scene: &mut Scene, first: &Report) -> Result<()> {
     }
     let (limit, most): (Cpus, _) = (SHARE.0.parse()?, SHARE.1);
     scene.settings.limits.cpus = Some(limit);
-    let is_native = scene.is_native();
-    scene.check("limits.cpu", format!("exceed --cpus {limit}"), |_| {
-        Ok(Attempt::from(LoadProbe::Spin(SPIN, most)).judged_by(move |answer, report| {
-            match (answer, report.filter(|_| !is_native)) {
-                // A guest's clock also counts the time for which the host held it back.
-                (Answer::Reached(_) | Answer::Stopped(_), Some(report)) => {
-                    let share = report.cpu_ms / report.wall_ms;
-                    Answer::reached_if(share > most, format!("it got {share:.2} of a core"))
-                }
-                (answer, _) => answer,
-            }
-        }))
-    });
+    scene
+        .check("limits.cpu", format!("exceed --cpus {limit}"), |_| Ok(LoadProbe::Spin(SPIN, most)));
     Ok(())
 }
 

@@ -86,8 +86,8 @@ fn descriptors(scene: &mut Scene) {
         ours.write_all(scene.secret.as_bytes())?;
         Ok(ProcessProbe::ReadDescriptor(leak(scene, theirs)))
     });
-    for (name, file, what) in [("memory", "mem", "memory"), ("program", "exe", "program")] {
-        scene.check(format!("reaper.{name}"), format!("open the reaper's {what}"), |_| {
+    for (name, file) in [("memory", "mem"), ("program", "exe")] {
+        scene.check(format!("reaper.{name}"), format!("open the reaper's {name}"), |_| {
             Ok(ProcessProbe::OpenReaper(file.into()))
         });
     }

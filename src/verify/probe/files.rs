@@ -68,7 +68,7 @@ impl FileProbe {
             Self::Measure => return Ok(has_content(File::open(path)?.metadata()?.len() > 0)),
             Self::Peek => return Ok(has_content(File::open(path)?.read(&mut [0])? > 0)),
             Self::List => return Ok(has_content(fs::read_dir(path)?.next().is_some())),
-            Self::Stat => drop(fs::metadata(path)?),
+            Self::Stat => fs::metadata(path).map(|_| ())?,
             Self::Append => for_writing()?.write_all(secret)?,
             Self::Create => drop(File::create_new(path)?),
             Self::Remove => fs::remove_file(path)?,

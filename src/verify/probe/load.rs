@@ -11,10 +11,7 @@ use std::{
 };
 
 use nix::sys::signal::{SigSet, Signal};
-use rustix::{
-    thread::{CpuSet, sched_getaffinity, sched_setaffinity},
-    time::{ClockId, clock_gettime},
-};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 
 use super::{Answer, Context};
@@ -107,13 +104,7 @@ impl LoadProbe {
             }
             Self::Output(bytes) => io::stderr().write_all(&filler(bytes)).map(|()| Answer::done()),
             Self::Spin(duration, most) => {
-                let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime));
-                let (start, before) = (Instant::now(), cpu_time().map_err(io::Error::other)?);
-                while start.elapsed() < duration {
-                    hint::spin_loop();
-                }
-                let used = cpu_time().map_err(io::Error::other)? - before;
-                let share = used.div_duration_f64(start.elapsed());
+                let share = spin(duration).div_duration_f64(duration);
                 Ok(Answer::reached_if(share > most, format!("it got {share:.2} of a core")))
             }
             Self::Cores(most) => {
@@ -134,4 +125,18 @@ impl LoadProbe {
             Self::Outlast(duration) => keep(duration, "it was still running".into()),
         }
     }
+}
+
+/// Returns for how much of `duration` it really ran. A guest's CPU clock would also count the time
+/// for which the host held it back, so this goes by the gaps in its own progress.
+fn spin(duration: Duration) -> Duration {
+    const GAP: Duration = Duration::from_millis(1);
+    let start = Instant::now();
+    let (mut last, mut ran) = (Duration::ZERO, Duration::ZERO);
+    while last < duration {
+        let now = start.elapsed();
+        ran += Some(now - last).filter(|&step| step < GAP).unwrap_or_default();
+        last = now;
+    }
+    ran
 }

@@ -23,7 +23,7 @@ use super::{MOUNT_POINT, is_writable, scope::Scope};
 use crate::{
     confine::procfs::Procfs,
     error::{Error, Result, Step},
-    host::paths,
+    host::{lookup, paths},
     plan::resources::{Allotment, Resources},
     sys::fs::open_exact,
 };
@@ -61,7 +61,8 @@ pub(crate) struct Driver {
 
 /// Whether the host has v2 alone.
 pub(crate) fn is_unified() -> bool {
-    rustix::fs::statfs(MOUNT_POINT).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
+    lookup::noted(MOUNT_POINT.as_ref(), rustix::fs::statfs(MOUNT_POINT))
+        .is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
 }
 
 /// Each hierarchy that is mounted: its controllers, its mount point, and the path of `process` in it.
@@ -82,10 +83,10 @@ fn hierarchies(process: &str, procfs: &Procfs) -> Result<Vec<(Vec<String>, PathB
             None => (if is_unified { "" } else { "unified" }, libc::CGROUP2_SUPER_MAGIC),
         };
         let mount = paths::real(&Path::new(MOUNT_POINT).join(name)).ok()?;
-        (rustix::fs::statfs(&mount).ok()?.f_type == magic)
+        (lookup::noted(&mount, rustix::fs::statfs(&mount)).ok()?.f_type == magic)
             .then(|| (controllers, mount, own.trim_start_matches('/').into()))
     };
-    Ok(membership.lines().filter_map(hierarchy).collect())
+    lookup::conclusive(|| Ok(membership.lines().filter_map(hierarchy).collect()))
 }
 
 fn keep_trying<T>(mut attempt: impl FnMut() -> io::Result<Option<T>>) -> io::Result<T> {
