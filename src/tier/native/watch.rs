@@ -223,9 +223,10 @@ impl<'a> Watch<'a> {
         };
         if let Some(tasks) = &mut self.tasks {
             // A `task` directory has two links, and one more for each thread.
+            #[allow(clippy::useless_conversion, reason = "the count has 32 bits on aarch64")]
             let threads = |pid| {
                 statat(proc, format!("{pid}/task"), AtFlags::empty())
-                    .map_or(0, |stat| stat.st_nlink.saturating_sub(2))
+                    .map_or(0, |stat| u64::from(stat.st_nlink).saturating_sub(2))
             };
             if let Some(room) = tasks.record(pids.iter().map(threads).sum()) {
                 self.interval = self
