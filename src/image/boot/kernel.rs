@@ -5,7 +5,7 @@ use std::path::Path;
 use elf::{ElfBytes, abi, endian::LittleEndian};
 use memchr::memmem;
 
-use super::unpack;
+use super::{bzimage::payload, unpack};
 use crate::{
     error::{Error, Result},
     host::Host,
@@ -55,22 +55,6 @@ impl Kernel {
 
 fn is_bzimage(image: &[u8]) -> bool {
     image.get(0x202..).is_some_and(|header| header.starts_with(b"HdrS"))
-}
-
-/// The compressed kernel, located as the x86 boot protocol describes.
-fn payload(image: &[u8]) -> Option<&[u8]> {
-    const SETUP_SECTORS: usize = 0x1f1;
-    const PAYLOAD_OFFSET: usize = 0x248;
-    const PAYLOAD_LENGTH: usize = 0x24c;
-
-    let field = |at| usize::try_from(u32::from_le_bytes(*image.get(at..)?.first_chunk()?)).ok();
-    let start = (usize::from(*image.get(SETUP_SECTORS)?) + 1) * 512 + field(PAYLOAD_OFFSET)?;
-    let payload = image.get(start..)?.get(..field(PAYLOAD_LENGTH)?)?;
-    // It ends with the uncompressed size, which only gzip has as a part of its own format.
-    if payload.starts_with(unpack::GZIP) {
-        return Some(payload);
-    }
-    payload.split_last_chunk::<4>().map(|(stream, _)| stream)
 }
 
 /// From the banner that the kernel prints first. It is safe as a file's name.

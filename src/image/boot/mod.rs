@@ -9,6 +9,7 @@
 //!
 //! A run holds a shared lock on its `ID`. Changing `current.json` takes an exclusive one on the store.
 
+mod bzimage;
 mod initrd;
 mod kernel;
 mod modules;

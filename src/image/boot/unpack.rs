@@ -18,7 +18,6 @@ use crate::{
 /// Enough for a kernel with its debugging information.
 const MAX_BYTES: u64 = 1 << 30;
 
-pub(super) const GZIP: &[u8] = b"\x1f\x8b";
 const ZSTD: &[u8] = b"\x28\xb5\x2f\xfd";
 
 /// The first bytes of a format, and the program that reads it.
