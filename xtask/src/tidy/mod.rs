@@ -3,6 +3,7 @@
 mod cited_tests;
 mod layers;
 mod links;
+mod names;
 mod tokens;
 
 use std::fs;
@@ -85,6 +86,7 @@ fn files(root: &Path, directory: &Path) -> Result<Vec<PathBuf>> {
 
 fn check_markdown(root: &Path, path: &Path, text: &str, tests: &Tests) -> Vec<Finding> {
     let mut findings = links::check(root, path, text);
+    findings.extend(names::check(text));
     if path == Path::new(cited_tests::PAGE) {
         findings.extend(tests.check(text));
     }
