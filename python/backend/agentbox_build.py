@@ -1,26 +1,28 @@
 """Packs the Python package and the agentbox binary into a wheel.
 
-This is a PEP 517 backend, and also a script for a binary that is built already:
+This is a PEP 517 backend, and also the script that `cargo xtask wheel` runs once it has built the
+binary and gathered the licences:
 
-    python3 agentbox_build.py BINARY DIRECTORY
+    python3 agentbox_build.py BINARY LICENCE_DIRECTORY OUTPUT_DIRECTORY
 """
 
 from __future__ import annotations
 
 import base64
 import hashlib
-import json
+import os
 import re
+import shutil
 import stat
 import struct
 import subprocess
 import sys
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parent.parent
 CHECKOUT = PROJECT.parent
-LICENSES = [CHECKOUT / "LICENSE", PROJECT / "licenses/LGPL-2.1", PROJECT / "licenses/NOTICE"]
 ELF_MACHINES = {62: "x86_64", 183: "aarch64"}
 PT_INTERP = 3
 
@@ -44,10 +46,11 @@ def build_wheel(
     wheel_directory: str, config_settings: object = None, metadata_directory: object = None
 ) -> str:
     """Builds the static binary, and returns the name of a wheel that holds it."""
-    subprocess.run(["cargo", "xtask", "build"], cwd=CHECKOUT, check=True)
-    query = ["cargo", "metadata", "--no-deps", "--format-version=1"]
-    target = json.loads(subprocess.check_output(query, cwd=CHECKOUT))["target_directory"]
-    return pack(Path(target, "dist/agentbox"), Path(wheel_directory)).name
+    printed = subprocess.check_output(["cargo", "xtask", "wheel"], cwd=CHECKOUT)
+    wheel = Path(os.fsdecode(printed.rstrip(b"\n")))
+    with suppress(shutil.SameFileError):
+        shutil.copy(wheel, wheel_directory)
+    return wheel.name
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
@@ -82,7 +85,7 @@ def record_line(name: str, content: bytes) -> str:
     return f"{name},sha256={digest},{len(content)}\n"
 
 
-def pack(binary: Path, directory: Path) -> Path:
+def pack(binary: Path, licenses: list[Path], directory: Path) -> Path:
     """Writes the wheel into `directory`. The same inputs give the same bytes."""
     program = binary.read_bytes()
     tags = platforms(program)
@@ -94,10 +97,10 @@ def pack(binary: Path, directory: Path) -> Path:
     sources = [*sorted(package.glob("*.py")), package / "py.typed"]
     files = {f"agentbox/{path.name}": path.read_bytes() for path in sources}
     files[script] = program
-    files.update({f"{info}/licenses/{path.name}": path.read_bytes() for path in LICENSES})
+    files.update({f"{info}/licenses/{path.name}": path.read_bytes() for path in licenses})
     files[f"{info}/METADATA"] = (
         METADATA.format(version=version, description=cargo_field("description"))
-        + "".join(f"License-File: {path.name}\n" for path in LICENSES)
+        + "".join(f"License-File: {path.name}\n" for path in licenses)
     ).encode()
     files[f"{info}/WHEEL"] = (
         "Wheel-Version: 1.0\nGenerator: agentbox_build\nRoot-Is-Purelib: false\n"
@@ -118,6 +121,6 @@ def pack(binary: Path, directory: Path) -> Path:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
-        sys.exit("usage: agentbox_build.py BINARY DIRECTORY")
-    print(pack(Path(sys.argv[1]), Path(sys.argv[2])))
+    if len(sys.argv) != 4:
+        sys.exit("usage: agentbox_build.py BINARY LICENCE_DIRECTORY OUTPUT_DIRECTORY")
+    print(pack(Path(sys.argv[1]), sorted(Path(sys.argv[2]).iterdir()), Path(sys.argv[3])))

@@ -32,6 +32,7 @@ class Wheel(World):
             digest = base64.urlsafe_b64encode(hashlib.sha256(file.read_binary()).digest())
             self.assertEqual(digest.decode().rstrip("="), recorded.value, file)
         expected = {"agentbox", "py.typed", "LICENSE", "LGPL-2.1", "NOTICE"}
+        expected |= {"LICENSES-C", "LICENSES-CRATES", "LICENSES-RUST.html"}
         self.assertLessEqual(expected, {file.name for file in hashes})
 
     def test_only_a_static_binary_is_tagged_for_every_distribution(self) -> None:

@@ -11,6 +11,15 @@ use crate::process::Run as _;
 use crate::setup::{self, Set};
 use crate::workspace::{Workspace, executables};
 
+/// Names a target directory in which to build with little optimisation, as CI does.
+const QUICK_BUILD: &str = "AGENTBOX_QUICK_BUILD";
+
+/// These make a release build of the `dev` profile, and leave macros and build scripts as they are.
+/// Under any other profile, Cargo would not use those that Clippy and the tests have compiled.
+const QUICK_OPTIONS: [&str; 2] =
+    ["--config=profile.dev.opt-level=1", "--config=profile.dev.panic='abort'"];
+const QUICK_FLAGS: &str = " -Cdebug-assertions=off -Coverflow-checks=off -Clto=off -Cstrip=symbols";
+
 /// Builds every binary of the root package into `target/dist`, and returns the path of `agentbox`.
 pub fn build(workspace: &Workspace) -> Result<PathBuf> {
     setup::ensure(&[Set::Build])?;
@@ -19,27 +28,40 @@ pub fn build(workspace: &Workspace) -> Result<PathBuf> {
 
     let dist = workspace.target.join("dist");
     for binary in built {
-        let dynamic = Command::new("readelf").arg("--dynamic").arg(&binary.path).read()?;
-        check_static_pie(&dynamic).with_context(|| {
-            format!(
-                "{} is mislinked; check that nothing overrides RUSTFLAGS",
-                binary.path.display()
-            )
-        })?;
+        check_linking(&binary.path)?;
         publish(&binary.path, &dist, &binary.name)
             .with_context(|| format!("cannot copy {} to {}", binary.name, dist.display()))?;
     }
     Ok(dist.join("agentbox"))
 }
 
+/// The target that the static binaries are built for.
+pub fn target() -> String {
+    format!("{}-unknown-linux-gnu", env::consts::ARCH)
+}
+
+/// Fails unless `binary` is static and position-independent.
+pub fn check_linking(binary: &Path) -> Result<()> {
+    let dynamic = Command::new("readelf").arg("--dynamic").arg(binary).read()?;
+    check_static_pie(&dynamic).with_context(|| {
+        format!("{} is mislinked; check that nothing overrides RUSTFLAGS", binary.display())
+    })
+}
+
 fn static_build(workspace: &Workspace) -> Result<Command> {
     let archive = setup::library("libseccomp.a").context("cannot find libseccomp.a")?;
-    let flags = env::var("RUSTFLAGS").unwrap_or_default();
+    let mut flags = env::var("RUSTFLAGS").unwrap_or_default();
     let mut cargo = workspace.cargo();
+    cargo.args(["build", "--package", "agentbox", "--bins"]);
+    if let Some(directory) = env::var_os(QUICK_BUILD) {
+        cargo.args(QUICK_OPTIONS).arg("--target-dir").arg(directory);
+        flags += QUICK_FLAGS;
+    } else {
+        cargo.arg("--release");
+    }
     cargo
-        .args(["build", "--release", "--package", "agentbox", "--bins"])
         // An explicit target keeps `crt-static` away from procedural macros, which cannot have it.
-        .args(["--target", &format!("{}-unknown-linux-gnu", env::consts::ARCH)])
+        .args(["--target", &target()])
         .env("RUSTFLAGS", format!("{flags} -C target-feature=+crt-static"))
         // Without these two the link succeeds, and the program crashes before `main`.
         .env("LIBSECCOMP_LINK_TYPE", "static")
@@ -60,7 +82,7 @@ fn check_static_pie(dynamic: &str) -> Result<()> {
 }
 
 /// Replaces by renaming, since the old binary may be running.
-fn publish(binary: &Path, directory: &Path, name: &str) -> Result<()> {
+pub fn publish(binary: &Path, directory: &Path, name: &str) -> Result<()> {
     fs::create_dir_all(directory)?;
     let copy = NamedTempFile::new_in(directory)?.into_temp_path();
     fs::copy(binary, &copy)?;

@@ -1,7 +1,6 @@
 //! Has a real cluster of one node, in a guest, complete the example Job.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::time::Duration;
 use std::{env, fs};
 
@@ -9,10 +8,9 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::cache::Cache;
 use crate::guest::{GUESTS, Job};
-use crate::process::Run as _;
 use crate::setup::{self, Set};
 use crate::workspace::Workspace;
-use crate::{binaries, engines};
+use crate::{binaries, conda, engines};
 
 const TIME_LIMIT: Duration = Duration::from_secs(12 * 60);
 
@@ -74,11 +72,7 @@ fn obtain_cluster() -> Result<PathBuf> {
         |directory: &Path| CLUSTER_PROGRAMS.iter().all(|name| directory.join(name).exists());
     Cache::open()?.entry("kubernetes", is_usable, |directory| {
         let prefix = directory.join("prefix");
-        Command::new("micromamba")
-            .args(["create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"])
-            .arg(&prefix)
-            .args(CONDA_PACKAGES)
-            .run()
+        conda::install(&CONDA_PACKAGES, &[], &prefix)
             .context("this test takes Kubernetes from conda-forge, with micromamba")?;
         for name in CLUSTER_PROGRAMS {
             fs::rename(prefix.join("bin").join(name), directory.join(name))?;

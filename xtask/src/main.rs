@@ -1,16 +1,23 @@
 //! Builds, tests and measures agentbox. `docs/development.md` describes each command.
 
+mod aarch64;
 mod apt;
 mod bench;
 mod binaries;
 mod cache;
+mod conda;
+mod dist;
 mod engines;
+mod files;
 mod firecracker;
 mod guest;
+mod install;
 mod kubernetes;
 mod process;
 mod python;
 mod setup;
+mod side_build;
+mod stage;
 mod stress;
 mod test;
 mod tidy;
@@ -38,6 +45,8 @@ enum Task {
     Fetch,
     /// Build the static release binaries into target/dist
     Build,
+    /// Build, then pack a tarball, a Debian package and the wheel into target/dist
+    Dist(dist::Options),
     /// Build, then pack the Python package and the binary into a wheel in target/dist
     Wheel(python::Options),
     /// Build, then run agentbox with the given arguments
@@ -54,8 +63,10 @@ enum Task {
     Guest(guest::Options),
     /// Fetch the kernel and QEMU for the microVM tests, and print the variables that name them
     MicrovmEnv,
-    /// Check the layering, unsafe code, file headers and lengths, and Markdown links
+    /// Check the layering, unsafe code, file headers and lengths, and the docs
     Tidy,
+    /// Check that the source compiles for aarch64
+    CheckAarch64,
     /// Check the Python code with ruff and mypy
     LintPython,
     /// Measure agentbox beside its peers
@@ -83,6 +94,7 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::Setup { sets } => setup::ensure(&sets)?,
         Task::Fetch => test::fetch(&workspace()?)?,
         Task::Build => eprintln!("xtask: built {}", binaries::build(&workspace()?)?.display()),
+        Task::Dist(options) => options.run(&workspace()?)?,
         Task::Wheel(options) => options.run(&workspace()?)?,
         Task::Run { args } => {
             let agentbox = binaries::build(&workspace()?)?;
@@ -98,6 +110,10 @@ fn perform(task: Task) -> Result<ExitCode> {
             }
         }
         Task::Tidy => tidy::run(&workspace()?.root)?,
+        Task::CheckAarch64 => {
+            let workspace = workspace()?;
+            aarch64::check(&workspace, aarch64::prepare(&workspace)?)?;
+        }
         Task::LintPython => python::lint(&workspace()?)?,
         Task::Bench(options) => bench::run(&workspace()?, &options)?,
         Task::BenchClient(client) => client.run()?,

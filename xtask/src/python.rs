@@ -8,6 +8,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::binaries;
 use crate::cache::Cache;
+use crate::dist::Packer;
 use crate::process::{Run as _, system_program};
 use crate::setup::{self, Set};
 use crate::workspace::Workspace;
@@ -31,16 +32,27 @@ impl Options {
     pub fn run(self, workspace: &Workspace) -> Result<()> {
         let agentbox = self.binary.map_or_else(|| binaries::build(workspace), Ok)?;
         let wheel = wheel(workspace, &agentbox)?;
-        eprintln!("xtask: built {}", wheel.display());
+        // The build backend reads this.
+        println!("{}", wheel.display());
         if self.test { test(workspace, &wheel, None) } else { Ok(()) }
     }
 }
 
 /// Packs the package and `agentbox` into a wheel in `target/dist`, and returns its path.
 pub fn wheel(workspace: &Workspace, agentbox: &Path) -> Result<PathBuf> {
+    Packer::new(workspace, agentbox, &workspace.target.join("dist"))?.wheel()
+}
+
+/// Writes a wheel into `output`, with every file in the directory `licenses`.
+pub fn pack(
+    workspace: &Workspace,
+    agentbox: &Path,
+    licenses: &Path,
+    output: &Path,
+) -> Result<PathBuf> {
     let printed = python(&system_python()?)
         .arg(workspace.root.join("python/backend/agentbox_build.py"))
-        .args([agentbox, &workspace.target.join("dist")])
+        .args([agentbox, licenses, output])
         .read()?;
     Ok(printed.trim_end().into())
 }
@@ -74,8 +86,7 @@ pub fn test(workspace: &Workspace, wheel: &Path, filter: Option<&str>) -> Result
     let place = tempfile::tempdir().context("cannot make a temporary directory")?;
     let venv = place.path().join("venv");
     let clean = venv.join("bin/python");
-    python(&system_python()?).args(["-m", "venv", "--without-pip"]).arg(&venv).run()?;
-    pip(&tools).arg("--python").arg(&clean).args(["install", "--no-index"]).arg(wheel).run()?;
+    install(workspace, wheel, &venv)?;
 
     let suite = |interpreter: &Path, pattern: &str| {
         let mut command = python(interpreter);
@@ -96,6 +107,17 @@ pub fn test(workspace: &Workspace, wheel: &Path, filter: Option<&str>) -> Result
         ensure!(passed, "the Python tests failed ({status})");
         Ok(())
     })
+}
+
+/// Makes the virtual environment `venv`, with the wheel in it and nothing else.
+pub fn install(workspace: &Workspace, wheel: &Path, venv: &Path) -> Result<()> {
+    python(&system_python()?).args(["-m", "venv", "--without-pip"]).arg(venv).run()?;
+    let mut pip = pip(&tools(workspace)?);
+    pip.arg("--python")
+        .arg(venv.join("bin/python"))
+        .args(["install", "--no-index"])
+        .arg(wheel)
+        .run()
 }
 
 fn system_python() -> Result<PathBuf> {

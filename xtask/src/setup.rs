@@ -21,6 +21,8 @@ pub enum Set {
     Python,
     /// Assembling and booting the QEMU guests
     Guest,
+    /// Compiling for aarch64
+    Aarch64,
     /// The benchmark's peers
     Bench,
 }
@@ -90,6 +92,11 @@ const GUEST: &[Need] = &[
     ("libpam-systemd", Library("security/pam_systemd.so")),
 ];
 
+const AARCH64: &[Need] = &[
+    ("gcc-aarch64-linux-gnu", Program("aarch64-linux-gnu-gcc")),
+    ("libc6-dev-arm64-cross", File("/usr/aarch64-linux-gnu/include/stdint.h")),
+];
+
 const BENCH: &[Need] = &[
     ("bubblewrap", Program("bwrap")),
     ("git", Program("git")),
@@ -113,6 +120,7 @@ impl Set {
             Self::Test => TEST,
             Self::Python => PYTHON,
             Self::Guest => GUEST,
+            Self::Aarch64 => AARCH64,
             Self::Bench => BENCH,
         }
     }

@@ -2,16 +2,17 @@
 
 use std::panic::resume_unwind;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
-use std::{env, thread};
+use std::thread;
+use std::time::Duration;
 
 use anyhow::{Context as _, Result, ensure};
 
-use crate::guest::{self, Guest, Job, Unavailable};
+use crate::guest::{self, Guest, Job};
 use crate::process::is_root;
 use crate::setup::{self, Set};
+use crate::stage::{self, Stage, Unavailable};
 use crate::workspace::{Workspace, executables};
-use crate::{apt, binaries, engines, firecracker, kubernetes, python};
+use crate::{aarch64, apt, binaries, engines, firecracker, install, kubernetes, python};
 
 const GUEST_TIME_LIMIT: Duration = Duration::from_secs(15 * 60);
 
@@ -38,7 +39,12 @@ pub fn fetch(workspace: &Workspace) -> Result<()> {
     setup::ensure(&[Set::Build, Set::Test, Set::Python, Set::Guest])?;
     python::tools(workspace)?;
     is_root().then(engines::obtain).transpose()?;
-    guest::fetch()
+    guest::fetch()?;
+    match aarch64::prepare(workspace) {
+        // `test` will say so.
+        Err(error) if error.is::<Unavailable>() => Ok(()),
+        other => other.map(drop),
+    }
 }
 
 /// Runs every stage even after one has failed, and ends with a line for each.
@@ -55,65 +61,45 @@ pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
         return on_firecracker(workspace, &agentbox, &blackbox, filter);
     }
 
-    let mut stages = Vec::new();
+    // Before the threads part, since two would each try to install these.
+    if !options.host && apt::is_available() {
+        setup::ensure(&[Set::Guest])?;
+    }
     if !options.guest {
-        stages.push(Stage::run("host".into(), || on_host(workspace, &agentbox, filter)));
-        stages.push(Stage::run("python".into(), || {
-            python::test(workspace, &python::wheel(workspace, &agentbox)?, filter)
-        }));
+        setup::ensure(&[Set::Python])?;
     }
-    if !options.host {
-        // Before they part, since two would each try to install it.
-        if apt::is_available() {
-            setup::ensure(&[Set::Guest])?;
-        }
-        // Each runs one test at a time, which keeps about one core busy.
-        let test = |guest: &Guest| {
-            Stage::run(guest.to_string(), || {
-                in_guest(workspace, guest, &agentbox, &blackbox, filter)
-            })
-        };
-        thread::scope(|scope| {
-            let running = guest::GUESTS.each_ref().map(|guest| scope.spawn(move || test(guest)));
-            stages.extend(
-                running.map(|guest| guest.join().unwrap_or_else(|panic| resume_unwind(panic))),
-            );
-        });
-    }
+    let name = filter.unwrap_or_default();
+    let cross = (!options.guest && "aarch64".contains(name)).then(|| aarch64::prepare(workspace));
 
-    let may_skip = !options.guest && env::var_os("CI").is_none_or(|value| value.is_empty());
-    let mut failures = 0;
-    for Stage { name, result, seconds } in stages {
-        match result {
-            Ok(()) => eprintln!("xtask: {name}: passed in {seconds} s"),
-            Err(error) if may_skip && error.is::<Unavailable>() => {
-                eprintln!("xtask: {name}: SKIPPED: {error:#}");
-            }
-            Err(error) => {
-                failures += 1;
-                eprintln!("xtask: {name}: FAILED after {seconds} s: {error:#}");
-            }
+    let mut stages = Vec::new();
+    thread::scope(|scope| {
+        let mut running = Vec::new();
+        if !options.guest {
+            // These mostly compile, which they do on the time that the others leave idle.
+            running.push(scope.spawn(|| install::test(workspace, &agentbox, name)));
+            running.extend(cross.map(|library| {
+                let check = || aarch64::check(workspace, library?);
+                scope.spawn(|| vec![Stage::run("aarch64", check).optional()])
+            }));
+            stages.push(Stage::run("host", || on_host(workspace, &agentbox, filter)));
+            stages.push(Stage::run("python", || {
+                python::test(workspace, &python::wheel(workspace, &agentbox)?, filter)
+            }));
         }
-    }
+        if !options.host {
+            // Each runs one test at a time, which keeps about one core busy.
+            running.extend(guest::GUESTS.iter().map(|guest| {
+                let test = || in_guest(workspace, guest, &agentbox, &blackbox, filter);
+                scope.spawn(move || vec![Stage::run(guest.to_string(), test)])
+            }));
+        }
+        for thread in running {
+            stages.extend(thread.join().unwrap_or_else(|panic| resume_unwind(panic)));
+        }
+    });
+
     eprintln!("xtask: real Firecracker: SKIPPED: it takes --firecracker, and a binary of your own");
-    ensure!(failures == 0, "the tests failed");
-    Ok(())
-}
-
-/// The tests of one machine, and how they went.
-struct Stage {
-    name: String,
-    result: Result<()>,
-    seconds: u64,
-}
-
-impl Stage {
-    fn run(name: String, test: impl FnOnce() -> Result<()>) -> Self {
-        eprintln!("xtask: testing: {name}");
-        let start = Instant::now();
-        let result = test();
-        Self { name, result, seconds: start.elapsed().as_secs() }
-    }
+    stage::report(stages, !options.guest && stage::may_skip())
 }
 
 /// Builds all the tests, and returns the black-box one. Selecting that target alone would resolve

@@ -1,5 +1,6 @@
 //! The Cargo workspace: where it is, and what Cargo builds in it.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
@@ -41,13 +42,30 @@ struct Target {
 impl Workspace {
     /// Finds the workspace around the current directory.
     pub fn locate() -> Result<Self> {
-        let metadata = cargo().args(["metadata", "--no-deps", "--format-version=1"]).read()?;
+        let metadata =
+            Command::new(cargo()).args(["metadata", "--no-deps", "--format-version=1"]).read()?;
         serde_json::from_str(&metadata).context("cannot parse the output of `cargo metadata`")
     }
 
     /// A Cargo command that runs at the root.
     pub fn cargo(&self) -> Command {
-        let mut command = cargo();
+        self.at_root(Command::new(cargo()))
+    }
+
+    /// The same at the lowest priority, for a build that should take only idle time.
+    pub fn idle_cargo(&self) -> Command {
+        let mut nice = Command::new("nice");
+        nice.arg("-n19").arg(cargo());
+        self.at_root(nice)
+    }
+
+    /// The line that the compiler answers to `option`.
+    pub fn rustc(&self, option: &str) -> Result<String> {
+        let rustc = env::var_os("RUSTC").unwrap_or_else(|| "rustc".into());
+        Ok(self.at_root(Command::new(rustc)).arg(option).read()?.trim_end().to_owned())
+    }
+
+    fn at_root(&self, mut command: Command) -> Command {
         command.current_dir(&self.root);
         // Cargo set these for xtask, and a build script that watches one would run again.
         let own =
@@ -80,6 +98,6 @@ pub fn executables(cargo: &mut Command) -> Result<Vec<Executable>> {
     Ok(found)
 }
 
-fn cargo() -> Command {
-    Command::new(env::var_os("CARGO").unwrap_or_else(|| "cargo".into()))
+fn cargo() -> OsString {
+    env::var_os("CARGO").unwrap_or_else(|| "cargo".into())
 }

@@ -7,10 +7,12 @@ use std::{env, fs};
 use anyhow::{Context as _, Result, bail};
 use tempfile::TempDir;
 
-use super::{Guest, Unavailable};
+use super::Guest;
+use super::bzimage::payload;
 use crate::apt;
 use crate::cache::Cache;
 use crate::process::Run as _;
+use crate::stage::Unavailable;
 
 /// Names a directory of kernel packages, for systems whose apt does not offer Debian's.
 const PACKAGE_DIRECTORY: &str = "AGENTBOX_KERNEL_DEBS";
@@ -140,19 +142,6 @@ fn decompress(path: &Path) -> Result<()> {
     Ok(fs::write(path, plain)?)
 }
 
-/// The compressed kernel inside a bzImage, located as the x86 boot protocol describes.
-fn payload(image: &[u8]) -> Option<&[u8]> {
-    const SETUP_SECTORS: usize = 0x1f1;
-    const PAYLOAD_OFFSET: usize = 0x248;
-    const PAYLOAD_LENGTH: usize = 0x24c;
-
-    let field = |at| usize::try_from(u32::from_le_bytes(*image.get(at..)?.first_chunk()?)).ok();
-    let start = (usize::from(*image.get(SETUP_SECTORS)?) + 1) * 512 + field(PAYLOAD_OFFSET)?;
-    // The kernel's build appends the uncompressed size, which decompressors reject.
-    let length = field(PAYLOAD_LENGTH)?.checked_sub(4)?;
-    image.get(start..start + length)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -161,15 +150,5 @@ mod tests {
     fn a_series_is_not_a_mere_prefix() {
         assert!(is_of_series("linux-image-6.1.0-59-amd64", "6.1"));
         assert!(!is_of_series("linux-image-6.12.122+deb12-amd64", "6.1"));
-    }
-
-    #[test]
-    fn the_payload_follows_the_setup_sectors() {
-        let mut image = vec![0; 1024 + 2];
-        (image[0x1f1], image[0x248], image[0x24c]) = (1, 2, 10);
-        image.extend(b"kernelSIZE");
-        assert_eq!(payload(&image), Some(&b"kernel"[..]));
-        assert_eq!(payload(&image[..1030]), None);
-        assert_eq!(payload(b"short"), None);
     }
 }

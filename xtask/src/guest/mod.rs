@@ -1,5 +1,7 @@
 //! QEMU guests, for the kernels and the cgroup set-ups that this machine may lack.
 
+#[path = "../../../src/image/boot/bzimage.rs"]
+mod bzimage;
 mod image;
 mod kernel;
 mod qemu;
@@ -12,6 +14,7 @@ use anyhow::{Context as _, Result, ensure};
 
 use crate::cache::Cache;
 use crate::setup::{self, Set};
+pub use crate::stage::Unavailable;
 use crate::workspace::Workspace;
 use crate::{apt, binaries};
 
@@ -70,10 +73,6 @@ pub struct Job<'a> {
     /// Goes before each line of its output, to tell that from another guest's.
     pub label: Option<&'a str>,
 }
-
-/// The error for a guest that this system cannot provide, as opposed to one that broke.
-#[derive(Debug)]
-pub struct Unavailable(pub String);
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -168,11 +167,5 @@ fn by_series(series: &str) -> Result<&'static Guest, String> {
 impl fmt::Display for Guest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "guest {} ({})", self.series, self.init.name())
-    }
-}
-
-impl fmt::Display for Unavailable {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
     }
 }
