@@ -13,6 +13,7 @@ enum By {
 const CI: &str = ".ci/run";
 const CONTAINERD: &str = "tests/engines/containerd.rs";
 const ENGINES: &str = "tests/engines/docker_and_podman.rs";
+const INSTALL: &str = "xtask/src/install.rs";
 const CLUSTER: &str = "xtask/guest/kubernetes";
 
 /// A page, text in one of its commands or other blocks, and what runs that.
@@ -22,6 +23,11 @@ const ROWS: &[(&str, &str, By)] = &[
     ("README.md", "cargo xtask test", Ci(CI, "cargo xtask test")),
     ("docs/development.md", "cargo xtask test", Ci(CI, "cargo xtask test")),
     ("docs/development.md", "cargo xtask guest", Hand("xtask/src/main.rs", "Guest")),
+    ("docs/install.md", "cargo xtask dist", Ci(INSTALL, "Packer::FORMATS")),
+    ("docs/install.md", "dpkg --install", Ci("xtask/install/deb", "dpkg --install")),
+    ("docs/install.md", "tar -x --strip-components=1 --no-overwrite-dir", Ci(INSTALL, r#""-x", "--strip-components=1", "--no-overwrite-dir""#)),
+    ("docs/install.md", "cargo install --locked --git", Ci(INSTALL, r#""--locked", "--git", &repository.url, "agentbox""#)),
+    ("docs/install.md", r#"agentbox = { git = "URL" }"#, Ci(INSTALL, r#"agentbox = { git = "URL" }"#)),
     ("docs/kubernetes.md", "kubectl apply", Hand(CLUSTER, "kubectl apply")),
     ("docs/kubernetes.md", "kubectl wait", Hand(CLUSTER, "job_has_ended")),
     ("docs/kubernetes.md", "kubectl logs job/agentbox-example", Hand(CLUSTER, "kubectl logs job/agentbox-example")),
