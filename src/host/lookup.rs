@@ -5,7 +5,7 @@
 //! unhidden. It is noted here, and [`conclusive`] then fails the whole search.
 
 use std::{
-    cell::RefCell,
+    cell::Cell,
     fs::{self, DirEntry, Metadata},
     io,
     path::{Path, PathBuf},
@@ -14,7 +14,7 @@ use std::{
 use crate::error::{Result, Step};
 
 thread_local! {
-    static FAILURE: RefCell<Option<(PathBuf, i32)>> = const { RefCell::new(None) };
+    static FAILURE: Cell<Option<(PathBuf, i32)>> = const { Cell::new(None) };
 }
 
 /// Runs `search`, and fails if one of its look-ups has not had a real answer.
@@ -34,7 +34,7 @@ pub(crate) fn noted<T>(path: &Path, result: Result<T, impl Into<io::Error>>) -> 
         && let Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO)) =
             error.raw_os_error()
     {
-        FAILURE.with_borrow_mut(|first| drop(first.get_or_insert((path.to_owned(), errno))));
+        FAILURE.set(Some((path.to_owned(), errno)));
     }
     result
 }
