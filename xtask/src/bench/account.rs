@@ -92,7 +92,7 @@ impl Account {
     /// Searching `PATH` is done here, outside the timed part.
     fn resolve(&self, program: &str) -> PathBuf {
         match program {
-            "agentbox" => self.directory.path().join(program),
+            "agentbox" | "floor" => self.directory.path().join(program),
             _ => system_program(program).unwrap_or_else(|| program.into()),
         }
     }
@@ -101,8 +101,33 @@ impl Account {
         self.directory.path().join("home")
     }
 
-    fn project(&self) -> PathBuf {
+    pub fn project(&self) -> PathBuf {
         self.home().join("project")
+    }
+
+    /// Adds 100 directories of 1000 files to the project.
+    pub fn fill_project(&self) -> Result<()> {
+        let fill = "for dir in $(seq 100); do mkdir $dir; (cd $dir; seq 1000 | xargs touch); done";
+        self.command("sh -ec").arg(fill).run()?;
+        // Or the file system would still be writing them out during the runs.
+        self.command("sync --file-system .").run()
+    }
+
+    /// Runs a command line, and returns the peak resident set of its largest process.
+    pub fn peak_mebibytes(&self, line: &str) -> Result<f64> {
+        let command = self.command(line);
+        let mut timed = self.command("time --format %M --output ../peak");
+        timed.arg(command.get_program()).args(command.get_args()).read()?;
+        Ok(fs::read_to_string(self.home().join("peak"))?.trim().parse::<f64>()? / 1024.0)
+    }
+
+    /// Compiles the program that shows what the kernel alone charges.
+    pub fn install_floor(&self) -> Result<()> {
+        let scratch = TempDir::new()?;
+        let [source, program] = ["floor.c", "floor"].map(|name| scratch.path().join(name));
+        fs::write(&source, include_str!("floor.c"))?;
+        Command::new("cc").args(["-O2", "-static", "-o"]).args([&program, &source]).run()?;
+        self.install(&program, "floor").map(drop)
     }
 
     fn create_home(&self) -> Result<()> {

@@ -5,12 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::account::{Account, Role};
-use super::timing::{Quartiles, interleave};
-use super::verdict;
-use crate::process::Run as _;
-
-/// Makes 100 directories of 1000 files.
-const FILL: &str = "for dir in $(seq 100); do mkdir $dir; (cd $dir; seq 1000 | xargs touch); done";
+use super::timing::{Quartiles, interleave, print_target};
 
 const MODES: [&str; 2] = ["ro", "cow"];
 const AT_MOST: f64 = 1.5;
@@ -21,9 +16,7 @@ pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
             println!("\nWorkspaces as {}: not measured; run the benchmark as root", role.name());
             continue;
         };
-        account.command("sh -ec").arg(FILL).run()?;
-        // Or the file system would still be writing them out during the runs.
-        account.command("sync --file-system .").run()?;
+        account.fill_project()?;
         println!("\nA workspace of 100,000 files as {}, in ms ({rounds} rounds)", role.name());
         let line = |mode| format!("agentbox exec --workspace {mode} -- /usr/bin/true");
         let results = interleave(&mut MODES.map(|mode| account.command(&line(mode))), rounds)?;
@@ -33,9 +26,7 @@ pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
             let spread = format!("{lower:.2} to {upper:.2}");
             println!("  --workspace {mode:<12}{median:>8.2}{spread:>18}");
         }
-        let ratio = results[1].median / results[0].median;
-        let verdict = verdict(ratio <= AT_MOST);
-        println!("  target: cow at most {AT_MOST:.2} x ro: {verdict} ({ratio:.2})");
+        print_target("cow", AT_MOST, "ro", results[1].median / results[0].median);
     }
     Ok(())
 }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::{Context as _, Result};
 
 use super::account::{Account, Role};
-use super::timing::{Quartiles, interleave, order};
+use super::timing::{Quartiles, interleave, order, print_target};
 use super::verdict;
 use crate::process::{Run as _, system_program};
 
@@ -26,7 +26,7 @@ const IMPORTS: [(&str, &str, &str); 2] = [
     ("agentbox image import", "agentbox image import ../large large", "agentbox image rm large"),
     ("umoci unpack", "umoci unpack --rootless --image ../large ../bundle", "rm -r ../bundle"),
 ];
-const IMPORT_ROUNDS: usize = 5;
+const IMPORT_ROUNDS: usize = 3;
 const MEMORY_BOUND_MIB: f64 = 100.0;
 
 const LAYERS: usize = 5;
@@ -113,16 +113,11 @@ fn compare_imports(account: &Account) -> Result<()> {
 
 /// Returns the seconds that a command line takes, and its peak resident set in MiB.
 fn measure(account: &Account, line: &str) -> Result<(f64, f64)> {
-    let command = account.command(line);
-    let mut timed = account.command("time --format %M --output ../peak");
-    timed.arg(command.get_program()).args(command.get_args());
     // Neither contender is to pay for writing out what the one before it left.
     rustix::fs::syncfs(File::open(account.home())?)?;
     let start = Instant::now();
-    timed.read()?;
-    let seconds = start.elapsed().as_secs_f64();
-    let kibibytes: f64 = fs::read_to_string(account.home().join("peak"))?.trim().parse()?;
-    Ok((seconds, kibibytes / 1024.0))
+    let peak = account.peak_mebibytes(line)?;
+    Ok((start.elapsed().as_secs_f64(), peak))
 }
 
 fn compare_starts(account: &Account, rounds: usize) -> Result<()> {
@@ -137,8 +132,7 @@ fn compare_starts(account: &Account, rounds: usize) -> Result<()> {
         print_row(name, times, *ratio);
     }
     for ((name, _), ratio) in STARTS.iter().zip(ratios).skip(1) {
-        let met = verdict(ratio <= MOST_TIMES_PLAIN);
-        println!("  target: {name} at most {MOST_TIMES_PLAIN:.2} x plain exec: {met} ({ratio:.2})");
+        print_target(name, MOST_TIMES_PLAIN, "plain exec", ratio);
     }
     Ok(())
 }

@@ -2,14 +2,19 @@
 
 mod account;
 mod changes;
+mod chart;
+mod density;
 mod gvisor;
 mod images;
+mod inside;
 mod network;
 mod oci;
+mod scaling;
 mod startup;
 mod timing;
 mod traffic;
 
+use std::path::PathBuf;
 use std::{fs, thread};
 
 use anyhow::Result;
@@ -28,12 +33,24 @@ pub struct Options {
     /// How many times each start-up is timed
     #[arg(long, default_value_t = 300, value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// Measure this agentbox, and the agentbox-oci beside it, and build none
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// Draw the start-up times in this SVG file
+    #[arg(long, value_name = "FILE")]
+    chart: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Suite {
     /// The time to start and end a sandbox around `true`
     Startup,
+    /// Sandboxes a second on all cores, and what 500 idle ones cost
+    Density,
+    /// A compile, a computation and a walk, inside and outside
+    Inside,
+    /// Start-up with 100 and 1,000 mounts, rules and hidden paths
+    Scaling,
     /// The gateway's speed, and its memory under a thousand connections
     Network,
     /// The time to run an OCI bundle, beside runc and crun
@@ -51,12 +68,17 @@ enum Suite {
 /// Prints the results. A missed target is reported and is no error, since load can cause one.
 pub fn run(workspace: &Workspace, options: &Options) -> Result<()> {
     setup::ensure(&[Set::Build, Set::Bench])?;
-    let agentbox = binaries::build(workspace)?;
+    let agentbox = options.binary.clone().map_or_else(|| binaries::build(workspace), Ok)?;
     println!("{}", machine()?);
     let all = clap::ValueEnum::value_variants();
     for suite in if options.suite.is_some() { options.suite.as_slice() } else { all } {
         match suite {
-            Suite::Startup => startup::run(&agentbox, options.rounds.into())?,
+            Suite::Startup => {
+                startup::run(&agentbox, options.rounds.into(), options.chart.as_deref())?
+            }
+            Suite::Density => density::run(&agentbox, options.rounds.into())?,
+            Suite::Inside => inside::run(&agentbox)?,
+            Suite::Scaling => scaling::run(&agentbox)?,
             Suite::Network => network::run(&agentbox)?,
             Suite::Images => images::run(&agentbox, options.rounds.into())?,
             Suite::Changes => changes::run(&agentbox, options.rounds.into())?,

@@ -5,14 +5,13 @@ use std::path::Path;
 use anyhow::Result;
 
 use super::account::{Account, Role};
-use super::timing::{Quartiles, interleave};
-use super::verdict;
+use super::timing::{Quartiles, interleave, print_target};
 use crate::process::Run as _;
 
 /// A name and a command line.
-type Contender = (&'static str, &'static str);
+pub type Contender = (&'static str, &'static str);
 
-const AGENTBOX: Contender = ("agentbox", "agentbox exec -- /usr/bin/true");
+pub const AGENTBOX: Contender = ("agentbox", "agentbox exec -- /usr/bin/true");
 
 const DEV_POLICY: Contender =
     ("agentbox --policy dev", "agentbox exec --policy dev -- /usr/bin/true");
@@ -27,15 +26,25 @@ const PROCESS: Contender =
 const CALL: Contender = ("agentbox exec --in", "agentbox exec --in bench -- /usr/bin/true");
 
 /// The same namespaces as agentbox, with no seccomp filter, Landlock rules or limits.
-const BUBBLEWRAP: Contender = (
+pub const BUBBLEWRAP: Contender = (
     "bubblewrap",
     "bwrap --unshare-all --die-with-parent --new-session --ro-bind /usr /usr \
      --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
      --proc /proc --dev /dev --tmpfs /tmp /usr/bin/true",
 );
 
-const CONTENDERS: &[Contender] =
-    &[("bare exec", "/usr/bin/true"), BUBBLEWRAP, AGENTBOX, DEV_POLICY, ALLOWLIST, PROCESS, CALL];
+const FLOOR: Contender = ("the kernel's floor", "floor /usr/bin/true");
+
+const CONTENDERS: &[Contender] = &[
+    ("bare exec", "/usr/bin/true"),
+    FLOOR,
+    BUBBLEWRAP,
+    AGENTBOX,
+    DEV_POLICY,
+    ALLOWLIST,
+    PROCESS,
+    CALL,
+];
 
 /// A bound on the ratio of two medians.
 struct Target {
@@ -46,7 +55,8 @@ struct Target {
 }
 
 const TARGETS: &[Target] = &[
-    Target { role: Role::Ordinary, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
+    Target { role: Role::Ordinary, subject: AGENTBOX, at_most: 0.7, peer: BUBBLEWRAP },
+    Target { role: Role::Ordinary, subject: AGENTBOX, at_most: 1.5, peer: FLOOR },
     Target { role: Role::Root, subject: AGENTBOX, at_most: 1.0, peer: BUBBLEWRAP },
     Target { role: Role::Ordinary, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
     Target { role: Role::Root, subject: DEV_POLICY, at_most: 1.5, peer: AGENTBOX },
@@ -58,12 +68,14 @@ const TARGETS: &[Target] = &[
     Target { role: Role::Root, subject: CALL, at_most: 0.6, peer: AGENTBOX },
 ];
 
-pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
+/// `chart` is where to draw the ordinary user's times.
+pub fn run(agentbox: &Path, rounds: usize, chart: Option<&Path>) -> Result<()> {
     for role in [Role::Ordinary, Role::Root] {
         let Some(account) = Account::create(role, agentbox)? else {
             println!("\nStart-up as {}: not measured; run the benchmark as root", role.name());
             continue;
         };
+        account.install_floor()?;
         let peer = account.command("bwrap --version").read()?;
         println!("\nStart-up as {}, in ms ({rounds} rounds, {})", role.name(), peer.trim());
         let mut commands: Vec<_> =
@@ -71,7 +83,13 @@ pub fn run(agentbox: &Path, rounds: usize) -> Result<()> {
         account.command("agentbox start bench").run()?;
         let results = interleave(&mut commands, rounds);
         account.command("agentbox stop bench").run()?;
-        report(role, &results?);
+        let results = results?;
+        report(role, &results);
+        if let Some(file) = chart.filter(|_| role == Role::Ordinary) {
+            let rows = CONTENDERS.iter().zip(&results).map(|((name, _), it)| (*name, it.median));
+            let title = "Milliseconds to run /usr/bin/true, as an ordinary user";
+            std::fs::write(file, super::chart::bars(title, &rows.collect::<Vec<_>>()))?;
+        }
     }
     Ok(())
 }
@@ -90,11 +108,6 @@ fn report(role: Role, results: &[Quartiles]) {
     for &Target { subject, at_most, peer, .. } in
         TARGETS.iter().filter(|target| target.role == role)
     {
-        let ratio = median_of(subject) / median_of(peer);
-        let verdict = verdict(ratio <= at_most);
-        println!(
-            "  target: {} at most {at_most:.2} x {}: {verdict} ({ratio:.2})",
-            subject.0, peer.0
-        );
+        print_target(subject.0, at_most, peer.0, median_of(subject) / median_of(peer));
     }
 }

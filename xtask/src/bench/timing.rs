@@ -28,11 +28,26 @@ impl Quartiles {
 
 /// Times each command `rounds` times, in milliseconds. Every run must exit with status 0.
 pub fn interleave(commands: &mut [Command], rounds: usize) -> Result<Vec<Quartiles>> {
+    take_turns(commands, WARM_UP_ROUNDS, rounds)
+}
+
+/// As [`interleave`], for commands that take so long that one round warms them up.
+pub fn interleave_briefly(commands: &mut [Command], rounds: usize) -> Result<Vec<Quartiles>> {
+    take_turns(commands, 1, rounds)
+}
+
+/// Says whether `subject` has taken at most so many times what `peer` has.
+pub fn print_target(subject: &str, at_most: f64, peer: &str, ratio: f64) {
+    let verdict = super::verdict(ratio <= at_most);
+    println!("  target: {subject} at most {at_most:.2} x {peer}: {verdict} ({ratio:.2})");
+}
+
+fn take_turns(commands: &mut [Command], warm_up: usize, rounds: usize) -> Result<Vec<Quartiles>> {
     let mut samples = vec![Vec::with_capacity(rounds); commands.len()];
-    for round in 0..WARM_UP_ROUNDS + rounds {
+    for round in 0..warm_up + rounds {
         for index in order(round, commands.len()) {
             let milliseconds = time(&mut commands[index])?;
-            if round >= WARM_UP_ROUNDS {
+            if round >= warm_up {
                 samples[index].push(milliseconds);
             }
         }

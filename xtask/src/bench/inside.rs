@@ -1,0 +1,40 @@
+//! The inside suite: how much longer real work takes in a sandbox, its start and end included.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+
+use super::account::{Account, Role};
+use super::timing::{interleave_briefly, print_target};
+
+/// Names, command lines, and how many times as long each may take inside.
+const JOBS: [(&str, &str, f64); 3] = [
+    ("compile", "cc -O2 -S -o /dev/null work.c", 1.03),
+    ("compute", "awk -f work.awk", 1.03),
+    ("walk of 100,000 files", "grep -r hello .", 1.15),
+];
+const ROUNDS: usize = 9;
+
+pub fn run(agentbox: &Path) -> Result<()> {
+    let account = Account::create(Role::Ordinary, agentbox)?.context("no ordinary user")?;
+    account.fill_project()?;
+    let function = |n| {
+        format!(
+            "int f{n}(int *a, int n) {{ int s = {n}; while (n--) s += a[n] / (s | 1); return s; }}\n"
+        )
+    };
+    let source: String = (0..500).map(function).collect();
+    fs::write(account.project().join("work.c"), format!("#include <stdio.h>\n{source}"))?;
+    fs::write(account.project().join("work.awk"), "BEGIN { while (n++ < 2e7) sum += n % 7 }")?;
+
+    println!("\nWork as {}, in ms ({ROUNDS} rounds)", Role::Ordinary.name());
+    for (name, line, at_most) in JOBS {
+        let lines = [line.to_owned(), format!("agentbox exec -- {line}")];
+        let times = interleave_briefly(&mut lines.map(|line| account.command(&line)), ROUNDS)?;
+        let [outside, inside] = [0, 1].map(|at| times[at].median);
+        println!("  {name:<24}{outside:>8.0} outside{inside:>8.0} inside");
+        print_target(name, at_most, "outside", inside / outside);
+    }
+    Ok(())
+}
