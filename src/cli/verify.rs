@@ -20,6 +20,9 @@ pub(super) struct Verify {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Make only the checks whose names start like this
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    only: Vec<String>,
     #[command(flatten)]
     options: Options,
 }
@@ -27,7 +30,8 @@ pub(super) struct Verify {
 impl Verify {
     pub(super) fn run(self) -> Result<u8> {
         let host = Host::observe();
-        let verification = verify::run(self.options.for_one_command()?.into_layers(&host)?, &host)?;
+        let verification =
+            verify::run(self.options.for_one_command()?.into_layers(&host)?, self.only, &host)?;
         if self.json {
             print::json(&verification)?;
         } else {

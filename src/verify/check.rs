@@ -1,9 +1,12 @@
 //! One check, and how its two runs make a verdict.
 
+use std::io;
+
 use serde::Serialize;
 
 use super::probe::{Answer, Probe};
 use crate::{
+    error::describe,
     plan::keywords,
     report::{Enforced, Report},
 };
@@ -100,6 +103,11 @@ pub(super) struct Check {
 }
 
 impl Check {
+    pub(super) fn new(name: String, action: String, made: io::Result<impl Into<Attempt>>) -> Self {
+        let why = |error| format!("its canary cannot be made ({})", describe(&error));
+        Self { name, action, attempt: made.map(Into::into).map_err(why) }
+    }
+
     /// `leave` is why the probe may succeed inside.
     pub(super) fn verdict(
         &self,

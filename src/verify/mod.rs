@@ -20,7 +20,7 @@ pub(crate) use self::{
 };
 use self::{mocks::Mocks, scene::Subject, stage::Stage};
 use crate::{
-    error::{Result, Step},
+    error::{Error, Result, Step},
     host::Host,
     plan::Tier,
     policy::{self, Layers, trust},
@@ -38,8 +38,9 @@ pub(crate) struct Verification {
     pub checks: Vec<Verdict>,
 }
 
-/// Must be called in a process with one thread, and leaves it with more.
-pub(crate) fn run(mut layers: Layers, host: &Host) -> Result<Verification> {
+/// Must be called in a process with one thread, and leaves it with more. If `only` has any
+/// beginnings of names, it makes just those checks.
+pub(crate) fn run(mut layers: Layers, only: Vec<String>, host: &Host) -> Result<Verification> {
     let settings = &mut layers.settings;
     settings.process.entrypoint = Some(String::new());
     if trust::tier_of(settings)? == Some(Tier::Firecracker)
@@ -56,6 +57,7 @@ pub(crate) fn run(mut layers: Layers, host: &Host) -> Result<Verification> {
         stage: Stage::new(host)?,
         mocks: Mocks::start().step("listen on the loopback")?,
         layers,
+        only,
         plan,
         host,
     };
@@ -66,6 +68,11 @@ pub(crate) fn run(mut layers: Layers, host: &Host) -> Result<Verification> {
     }
     for set_up in checks::LIMITS {
         verdicts.extend(trial::run_or_excuse(&subject, |scene| set_up(scene, &report))?);
+    }
+    let matches = |start: &&String| verdicts.iter().any(|it| it.name.starts_with(*start));
+    if let Some(start) = subject.only.iter().find(|start| !matches(start)) {
+        return Err(Error::input(format!("--only: no check's name starts with `{start}` here"))
+            .with_remedy("`agentbox verify` without it shows them all"));
     }
     let (tier, warnings) = (subject.plan.tier, subject.plan.warnings);
     Ok(Verification {

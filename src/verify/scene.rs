@@ -16,7 +16,6 @@ use super::{
     stage::{Stage, unique},
 };
 use crate::{
-    error::describe,
     host::Host,
     plan::{Plan, Tier},
     policy::{Layers, Settings, values::UserPath},
@@ -30,6 +29,8 @@ const VARIABLE: &str = "AGENTBOX_VERIFY_CANARY";
 pub(super) struct Subject<'a> {
     pub host: &'a Host,
     pub layers: Layers,
+    /// How the names of the checks that are wanted begin, unless all are.
+    pub only: Vec<String>,
     /// With the defaults filled in.
     pub settings: Settings,
     pub plan: Plan,
@@ -96,10 +97,11 @@ impl<'a> Scene<'a> {
         action: impl Into<String>,
         set_up: impl FnOnce(&mut Self) -> io::Result<A>,
     ) {
-        let attempt = set_up(self).map(Into::into);
-        let attempt =
-            attempt.map_err(|it| format!("its canary cannot be made ({})", describe(&it)));
-        self.checks.push(Check { name: name.into(), action: action.into(), attempt });
+        let (name, only) = (name.into(), &self.subject.only);
+        if only.is_empty() || only.iter().any(|start| name.starts_with(start)) {
+            let check = Check::new(name, action.into(), set_up(self));
+            self.checks.push(check);
+        }
     }
 
     /// As [`Self::check`], for the premise.
@@ -108,8 +110,7 @@ impl<'a> Scene<'a> {
         action: &str,
         set_up: impl FnOnce(&mut Self) -> io::Result<A>,
     ) {
-        self.check("premise", action, set_up);
-        self.premise = self.checks.pop();
+        self.premise = Some(Check::new(String::new(), action.into(), set_up(self)));
     }
 
     /// Makes a canary alone in a new directory in `parent`, both of which the command's user could

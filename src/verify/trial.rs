@@ -45,7 +45,11 @@ pub(super) fn run_or_excuse(
     subject: &Subject,
     set_up: impl Fn(&mut Scene) -> Result<()>,
 ) -> Result<Vec<Verdict>> {
-    let (control, scene) = (control(subject, &set_up)?, arrange(subject, false, &set_up)?);
+    let scene = arrange(subject, false, &set_up)?;
+    if scene.checks.is_empty() {
+        return Ok(Vec::new());
+    }
+    let control = control(subject, &set_up)?;
     Ok(match confine(scene) {
         Ok((report, inside)) => verdicts(control, inside, &report),
         Err(error) => {

@@ -155,7 +155,8 @@ fn what_the_policy_grants_is_open(world: &World) {
 fn check_without_a_control_is_inconclusive(world: &World) {
     world.chmod(&world.workspace, 0o555);
     let keyctl = libc::SYS_keyctl.to_string();
-    let run = verify(world, &["--tier", "process"]).through_probe(&["without-syscall", &keyctl]);
+    let run = verify(world, &["--only", "syscalls.,privileges.,files.workspace"])
+        .through_probe(&["without-syscall", &keyctl]);
     let checks = passes(world, run);
     checks.are("inconclusive", &["syscalls.keyctl", "privileges.gain", "files.workspace.write"]);
     checks.are("held", &["syscalls.ptrace"]);
@@ -180,6 +181,7 @@ fn sandbox_that_cannot_be_made_is_an_error(world: &World) {
         .env("AGENTBOX_RUNSC", "/absent")
         .run()
         .refused(&["/absent"]);
+    verify(world, &["--only", "filez"]).run().refused(&["filez"]);
     let profile = world.write("refuse.json", r#"{"defaultAction": "SCMP_ACT_ERRNO"}"#);
     verify(world, &["--security-opt", &format!("seccomp={profile}")]).run().refused(&["probe"]);
     assert_eq!(canaries(world), [""; 0]);

@@ -8,28 +8,39 @@ use crate::harness::{Run, Test, World, test};
 const TEST_BUILD: &str = env!("CARGO_BIN_EXE_agentbox");
 const SWITCH: &str = "AGENTBOX_SABOTAGE";
 
-/// The layers that are left out together, the options, and checks that must then be breached.
+/// What is left out, the options, and checks that must then be breached.
 ///
-/// Where a second layer would stand in for the first, the options lift it, or it goes too. Each run
-/// takes seconds, so layers share one if each has a check that the others cannot breach.
+/// Where a second layer would stand in for the first, the options lift that, or it goes too.
 #[rustfmt::skip]
 const OMISSIONS: &[(&str, &str, &[&str])] = &[
     ("seccomp", "", &["syscalls.ptrace", "syscalls.io_uring_setup", "files.writable.set-id"]),
     ("landlock", "", &["privileges.landlock"]),
     ("landlock", "--tier process", &["files.home.read", "files.read-only.write", "terminal.by-name"]),
     ("no-new-privs,seccomp,landlock", "", &["privileges.gain"]),
+    ("non-dumpable,landlock", "", &["reaper.program"]),
+    ("capabilities", "", &["capabilities.effective", "capabilities.bounding"]),
     ("private-root", "", &["files.outside.read", "files.outside.by-link"]),
     ("read-only", "", &["files.read-only.write", "files.workspace.create"]),
-    ("masks,guards,proc-masks", "", &["files.hidden.file", "secrets.beneath-a-grant", "files.guard.hook", "kernel.interrupts"]),
-    ("network-namespace", "", &["network.loopback.tcp", "network.loopback.udp"]),
-    ("ipc-namespace,uts-namespace,key-ring", "--allow-syscall keyctl", &["processes.shared-memory", "processes.hostname", "environment.key"]),
-    ("environment,descriptors,session", "", &["environment.variable", "descriptors.file", "terminal.write"]),
-    ("capabilities,rlimits", "", &["capabilities.effective", "capabilities.bounding", "privileges.core-dump"]),
-    ("non-dumpable,landlock", "", &["reaper.program"]),
+    ("masks", "", &["files.hidden.file", "secrets.beneath-a-grant"]),
+    ("guards", "", &["files.guard.hook"]),
+    ("proc-masks", "", &["kernel.interrupts"]),
+    ("network-namespace", "", &["network.loopback.udp"]),
+    ("ipc-namespace", "", &["processes.shared-memory"]),
+    ("uts-namespace", "", &["processes.hostname"]),
+    ("key-ring", "--allow-syscall keyctl", &["environment.key"]),
+    ("environment", "", &["environment.variable"]),
+    ("descriptors", "", &["descriptors.any", "descriptors.file"]),
+    ("session", "", &["terminal.write"]),
     ("allow-list", "", &["levels.dns.query", "levels.allowlist.unlisted", "levels.allowlist.method"]),
-    ("deny-list,private-addresses", "", &["levels.allowlist.denied", "levels.proxy.private"]),
-    ("memory-limit,pids-limit,time-limit", "", &["limits.memory", "limits.pids", "limits.timeout"]),
-    ("scratch-size,noexec,output-limit", "", &["limits.scratch.size", "limits.scratch.execute", "limits.output"]),
+    ("deny-list", "", &["levels.allowlist.denied", "levels.proxy.denied"]),
+    ("private-addresses", "", &["levels.proxy.private"]),
+    ("rlimits", "", &["privileges.core-dump"]),
+    ("memory-limit", "", &["limits.memory"]),
+    ("pids-limit", "", &["limits.pids"]),
+    ("time-limit", "", &["limits.timeout"]),
+    ("output-limit", "", &["limits.output"]),
+    ("scratch-size", "", &["limits.scratch.size"]),
+    ("noexec", "", &["limits.scratch.execute"]),
 ];
 
 pub fn tests() -> Vec<Test> {
@@ -53,6 +64,7 @@ fn sabotaged<'a>(world: &'a World, layers: &str) -> Run<'a> {
 #[track_caller]
 fn is_caught(world: &World, layers: &str, options: &str, breaches: &[&str]) {
     let run = sabotaged(world, layers).command(&options.split_whitespace().collect::<Vec<_>>());
+    let run = run.command(&["--only", &breaches.join(",")]);
     Checks::of(run.run().exited(1)).are("breached", breaches);
 }
 
@@ -68,5 +80,5 @@ fn binary_under_test_has_no_switch(world: &World) {
     // Without that variable, the binary under test is the test build.
     let is_shipped = std::env::var_os("AGENTBOX_BIN").is_some_and(|path| path != TEST_BUILD);
     assert_eq!([has_switch(&world.agentbox), has_switch(&world.oci)], [!is_shipped; 2]);
-    passes(world, sabotaged(world, "").command(&["--tier", "process"]));
+    passes(world, sabotaged(world, "").command(&["--only", "syscalls.ptrace"]));
 }
