@@ -100,7 +100,6 @@ pub fn trace(run: Run, command: &str, strike: Option<(&Step, Fault)>) -> Traced 
     let run = run.stdout(stdout.try_clone().unwrap()).stderr(stderr.try_clone().unwrap());
     let (mut program, _) = run.into_command();
     sys::trace_from_the_start(&mut program);
-    #[expect(clippy::zombie_processes, reason = "the tracer waits for it")]
     let first = program.spawn().unwrap().id().cast_signed();
     sys::wait();
     sys::follow_descendants(first);
