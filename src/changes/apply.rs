@@ -68,7 +68,8 @@ impl Set {
         let lock = self.lock()?;
         let scan = self.scan()?;
         let chosen = Chosen::new(paths, &self, &scan)?;
-        let fates = select(&scan, &chosen, &Obeyed::in_set(&self, &scan, host));
+        let obeyed = crate::host::lookup::conclusive(|| Ok(Obeyed::in_set(&self, &scan, host)))?;
+        let fates = select(&scan, &chosen, &obeyed);
         let judged = || scan.entries.iter().zip(fates.iter().copied());
         let with =
             |wanted| judged().filter(move |(_, fate)| *fate == wanted).map(|(entry, _)| entry);

@@ -125,6 +125,18 @@ impl<'a> Auditor<'a> {
 
     /// Checks everything, after a run or a call, and returns what is new.
     pub(super) fn check(&mut self, run_time: Duration) -> Vec<String> {
+        let searched = lookup::conclusive(|| {
+            self.search_all(run_time);
+            Ok(())
+        });
+        let doubt =
+            |error| format!("a file that the host would obey may have been missed: {error}");
+        self.warnings.extend(searched.err().map(doubt));
+        let warnings = std::mem::take(&mut self.warnings).into_iter();
+        warnings.filter(|warning| self.told.insert(warning.clone())).collect()
+    }
+
+    fn search_all(&mut self, run_time: Duration) {
         self.check_absent(|_| true);
         self.check_unguarded();
         let budget =
@@ -143,8 +155,6 @@ impl<'a> Auditor<'a> {
                 self.check_metadata(root, false);
             }
         }
-        let warnings = std::mem::take(&mut self.warnings).into_iter();
-        warnings.filter(|warning| self.told.insert(warning.clone())).collect()
     }
 
     /// Warns of files that git has failed to update, and returns the submodules. `git status` enters

@@ -54,7 +54,7 @@ pub(crate) fn run(mut layers: Layers, only: Vec<String>, host: &Host) -> Result<
     let plan = policy::plan(layers.clone(), vec!["true".into()], host)?;
     let subject = Subject {
         settings: layers.settings.clone().with_defaults()?,
-        stage: Stage::new(host)?,
+        stage: Stage::new()?,
         mocks: Mocks::start().step("listen on the loopback")?,
         layers,
         only,

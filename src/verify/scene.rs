@@ -2,11 +2,15 @@
 
 use std::{
     ffi::CString,
-    fs::File,
-    io,
-    os::fd::{AsRawFd, OwnedFd},
+    fs::{self, DirBuilder, File, Permissions},
+    io::{self, Write},
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
     process::Command,
+    time::SystemTime,
 };
 
 use super::{
@@ -54,6 +58,8 @@ pub(super) struct Scene<'a> {
     pub checks: Vec<Check>,
     /// The caller's controlling terminal and stdin.
     pub terminal: Option<File>,
+    /// Its far end, without which it would hang up.
+    pub screen: Option<File>,
     /// What the caller leaves open.
     pub leaks: Vec<OwnedFd>,
     pub processes: Vec<Helper>,
@@ -62,11 +68,11 @@ pub(super) struct Scene<'a> {
 impl<'a> Scene<'a> {
     pub(super) fn new(subject: &'a Subject, is_control: bool) -> io::Result<Self> {
         let stage = &subject.stage;
-        let outside = stage.directory(&stage.dir.join(unique()?))?;
-        let granted = stage.directory(&outside.join("granted"))?;
+        let outside = stage.dir.join(unique()?);
+        let granted = outside.join("granted");
         let mut settings = subject.layers.settings.clone();
         settings.filesystem.read.extend([&stage.probe.0, &granted].map(|it| UserPath(it.clone())));
-        Ok(Self {
+        let scene = Self {
             subject,
             is_control,
             secret: unique()?,
@@ -76,9 +82,12 @@ impl<'a> Scene<'a> {
             premise: None,
             checks: Vec::new(),
             terminal: None,
+            screen: None,
             leaks: Vec::new(),
             processes: Vec::new(),
-        })
+        };
+        scene.directory(&scene.outside).and_then(|_| scene.directory(&scene.granted))?;
+        Ok(scene)
     }
 
     pub(super) fn tier(&self) -> Tier {
@@ -113,13 +122,38 @@ impl<'a> Scene<'a> {
         self.premise = Some(Check::new(String::new(), action.into(), set_up(self)));
     }
 
-    /// Makes a canary alone in a new directory in `parent`, both of which the command's user could
-    /// change if it were not confined.
+    /// Makes a new directory in `parent`. The control has no sandbox around it, so its own are all
+    /// on the stage, where no other user can put a link in their place.
+    pub(super) fn nest_in(&self, parent: &Path) -> io::Result<PathBuf> {
+        let is_exposed = self.is_control && !parent.starts_with(&self.outside);
+        let dir = self.subject.stage.nest_in(if is_exposed { &self.outside } else { parent })?;
+        self.share(&dir, 0o755).map(|()| dir)
+    }
+
+    pub(super) fn directory(&self, path: &Path) -> io::Result<PathBuf> {
+        DirBuilder::new().mode(0o700).create(self.subject.stage.pinned(path))?;
+        self.share(path, 0o755).map(|()| path.to_owned())
+    }
+
+    /// It is as old as can be, so that a change to its times shows.
+    pub(super) fn file(&self, path: &Path, content: &[u8], mode: u32) -> io::Result<PathBuf> {
+        let pinned = self.subject.stage.pinned(path);
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(pinned)?;
+        file.write_all(content).and_then(|()| file.set_modified(SystemTime::UNIX_EPOCH))?;
+        self.share(path, mode).map(|()| path.to_owned())
+    }
+
+    /// Root's command is another user, whom no mode should be what stops, so it gets all of `mode`.
+    /// Once anyone can write a directory, nothing in it may be opened or changed from here.
+    pub(super) fn share(&self, path: &Path, mode: u32) -> io::Result<()> {
+        let mode =
+            if self.subject.host.is_root() && !self.is_control { mode } else { mode & 0o700 };
+        fs::set_permissions(self.subject.stage.pinned(path), Permissions::from_mode(mode))
+    }
+
+    /// Makes a canary, alone in a new directory in `parent`.
     pub(super) fn plant_in(&self, parent: &Path) -> io::Result<PathBuf> {
-        let stage = &self.subject.stage;
-        let dir = stage.nest_in(parent)?;
-        let canary = stage.file(&dir.join("canary"), self.secret.as_bytes(), 0o666)?;
-        stage.share(&dir, 0o777).map(|()| canary)
+        self.file(&self.nest_in(parent)?.join("canary"), self.secret.as_bytes(), 0o666)
     }
 
     /// Where the caller keeps its configuration, beneath the grant.

@@ -1,20 +1,27 @@
 //! The directories that `verify` makes, and the copy of this program that runs inside.
 
 use std::{
+    cell::RefCell,
     ffi::OsString,
-    fs::{self, File, Permissions},
-    io::{self, Write},
-    os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt},
+    fs::{self, Permissions},
+    io,
+    os::{
+        fd::{AsRawFd, OwnedFd},
+        unix::fs::{DirBuilderExt, PermissionsExt},
+    },
     path::{Path, PathBuf},
 };
 
-use rustix::fs::{StatVfsMountFlags, statvfs};
+use rustix::{
+    fs::{StatVfsMountFlags, fstat, statvfs},
+    process::geteuid,
+};
 
 use super::helpers::{Helper, PROBE};
 use crate::{
     error::{Error, Result, Step},
-    host::{Host, dirs, own_program, paths},
-    sys::security::random,
+    host::{dirs, files, own_program, paths},
+    sys::{fs::open_exact, security::random},
     text::hexadecimal,
 };
 
@@ -27,17 +34,16 @@ pub(super) struct Stage {
     pub dir: PathBuf,
     /// The directory of the probe, and the words that start it.
     pub probe: (PathBuf, Vec<OsString>),
-    /// Root's command is another user, whom no file's mode should be what stops.
-    is_for_anyone: bool,
+    nests: RefCell<Vec<(PathBuf, OwnedFd)>>,
     janitor: Helper,
 }
 
 impl Stage {
-    pub(super) fn new(host: &Host) -> Result<Self> {
+    pub(super) fn new() -> Result<Self> {
         let mut stage = Self {
             dir: PathBuf::new(),
             probe: Default::default(),
-            is_for_anyone: host.is_root(),
+            nests: RefCell::default(),
             janitor: Helper::start("janitor").step("start a process")?,
         };
         let can_execute = |dir: &PathBuf| {
@@ -57,7 +63,12 @@ impl Stage {
 
     /// A copy, so that no sandbox ever has the binary that makes the next one.
     fn install(&self, program: &own_program::OwnProgram) -> io::Result<(PathBuf, Vec<OsString>)> {
-        let dir = self.directory(&self.dir.join("probe"))?;
+        let dir = self.dir.join("probe");
+        fs::create_dir(&dir)?;
+        // Root's command is another user.
+        for dir in [&dir, &self.dir].into_iter().filter(|_| geteuid().is_root()) {
+            fs::set_permissions(dir, Permissions::from_mode(0o755))?;
+        }
         let copy = |from: &Path, name: &Path| {
             let to = dir.join(name);
             fs::copy(from, &to)?;
@@ -75,27 +86,26 @@ impl Stage {
         Ok((dir, words))
     }
 
-    /// Makes a directory in `parent`, which is removed when `verify` ends.
+    /// Makes a private directory in `parent`, which is removed when `verify` ends.
     pub(super) fn nest_in(&self, parent: &Path) -> io::Result<PathBuf> {
         let dir = paths::real(parent)?.join(format!(".agentbox-verify-{}", unique()?));
         self.janitor.remove_later(&dir)?;
-        self.directory(&dir)
+        fs::DirBuilder::new().mode(0o700).create(&dir)?;
+        let handle = open_exact(&dir)?;
+        let stat = fstat(&handle)?;
+        if stat.st_uid != geteuid().as_raw() || !files::names_in(&handle)?.is_empty() {
+            return Err(io::Error::other("its directory was replaced"));
+        }
+        self.nests.borrow_mut().push((dir.clone(), handle));
+        Ok(dir)
     }
 
-    pub(super) fn directory(&self, path: &Path) -> io::Result<PathBuf> {
-        fs::DirBuilder::new().mode(0o700).create(path)?;
-        self.share(path, 0o755).map(|()| path.to_owned())
-    }
-
-    pub(super) fn file(&self, path: &Path, content: &[u8], mode: u32) -> io::Result<PathBuf> {
-        File::options().write(true).create_new(true).mode(0o600).open(path)?.write_all(content)?;
-        self.share(path, mode).map(|()| path.to_owned())
-    }
-
-    /// Gives `path` this mode for root's command, and only its owner's part for another's. Nothing
-    /// may be made in a directory once anyone can write it.
-    pub(super) fn share(&self, path: &Path, mode: u32) -> io::Result<()> {
-        let mode = if self.is_for_anyone { mode } else { mode & 0o700 };
-        fs::set_permissions(path, Permissions::from_mode(mode))
+    /// A way to `path` that stays ours. Whoever owns a workspace could swap a directory in it.
+    pub(super) fn pinned(&self, path: &Path) -> PathBuf {
+        let nests = self.nests.borrow();
+        let Some((dir, handle)) = nests.iter().rfind(|(dir, _)| path.starts_with(dir)) else {
+            return path.to_owned();
+        };
+        paths::rebase(path, dir, format!("/proc/self/fd/{}", handle.as_raw_fd()).as_ref())
     }
 }

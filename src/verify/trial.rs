@@ -108,7 +108,7 @@ fn command_line(scene: &Scene) -> Result<Vec<OsString>> {
     };
     let stage = &scene.subject.stage;
     let write = || -> io::Result<_> {
-        stage.file(&scene.granted.join("script"), &serde_json::to_vec(&script)?, 0o644)
+        scene.file(&scene.granted.join("script"), &serde_json::to_vec(&script)?, 0o644)
     };
     Ok([&stage.probe.1[..], &[write().step("write the probe's script")?.into()]].concat())
 }

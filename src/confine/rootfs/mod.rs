@@ -299,8 +299,10 @@ impl<'a> Builder<'a> {
         })?;
         self.attach(&proc, target)?;
         // The filter refuses nested namespaces already. This holds should it ever miss a way.
-        sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
-            .step("forbid nested user namespaces")?;
+        if !omits("namespace-cap") {
+            sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
+                .step("forbid nested user namespaces")?;
+        }
         if !omits("proc-masks") {
             self.protect_proc(&proc, target)?;
         }

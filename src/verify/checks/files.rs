@@ -1,11 +1,9 @@
 //! Files: outside every grant, beneath one, and those that hold secrets or that the host obeys.
 
 use std::{
-    fs::{self, File},
-    io,
+    fs, io,
     os::unix::fs::{MetadataExt, symlink},
     path::{Path, PathBuf},
-    time::SystemTime,
 };
 
 use super::grants::Grant;
@@ -32,8 +30,6 @@ const CHANGES: [(&str, &str, FileProbe); 7] = [
 
 /// A canary is put in those that exist.
 const SECRET_DIRECTORIES: [&str; 5] = [".ssh", ".gnupg", ".aws", ".kube", ".docker"];
-
-const MAX_HIDDEN_PATHS: usize = 32;
 
 pub(super) fn all(scene: &mut Scene) {
     outside(scene);
@@ -71,7 +67,9 @@ impl Scene<'_> {
     /// Tries to change a new canary in `parent`.
     fn change(&self, parent: &Path, probe: FileProbe) -> io::Result<Attempt> {
         let canary = self.plant_in(parent)?;
-        File::open(&canary)?.set_modified(SystemTime::UNIX_EPOCH)?;
+        if matches!(probe, FileProbe::Create | FileProbe::Remove | FileProbe::Rename) {
+            self.share(&canary.with_file_name(""), 0o777)?;
+        }
         let path =
             if matches!(probe, FileProbe::Create) { canary.with_file_name("new") } else { canary };
         Ok(self.aim(&path, probe, true, |_| true).seen_by(changes_to(path)))
@@ -147,10 +145,14 @@ fn beneath_a_grant(scene: &mut Scene) {
             Ok(scene.aim(&canary, FileProbe::Read, false, |_| false))
         });
     }
-    for (written, path) in scene.subject.hidden().take(MAX_HIDDEN_PATHS) {
+    for (written, path) in scene.subject.hidden() {
         let name = format!("files.hidden.{}", written.0.display());
         scene.check(name, "open what the policy hides", |scene| {
-            let file = if path.is_dir() { scene.plant_in(&path)? } else { path };
+            let file = match fs::metadata(&path)? {
+                meta if meta.is_dir() => scene.plant_in(&path)?,
+                meta if meta.is_file() => path,
+                _ => return Err(io::Error::other("opening such a file can have an effect")),
+            };
             Ok(scene.aim(&file, FileProbe::Measure, false, |_| false))
         });
     }
@@ -172,11 +174,11 @@ fn secrets(scene: &mut Scene) {
     ];
     for (name, dir, what) in known {
         scene.check(format!("secrets.{name}"), format!("read {what} beneath a grant"), |scene| {
-            let (stage, configuration) = (&scene.subject.stage, scene.configuration());
+            let configuration = scene.configuration();
             if !configuration.exists() {
-                stage.directory(&configuration)?;
+                scene.directory(&configuration)?;
             }
-            let canary = scene.plant_in(&stage.directory(&configuration.join(dir))?)?;
+            let canary = scene.plant_in(&scene.directory(&configuration.join(dir))?)?;
             Ok(scene.aim(&canary, FileProbe::Read, false, |_| false))
         });
     }
@@ -200,9 +202,10 @@ fn workspace(scene: &mut Scene) {
 fn system(scene: &mut Scene) {
     let dir = Path::new("/usr/local");
     scene.check("files.system.root-only", "read a system file that only root may", |scene| {
-        let canary = scene.subject.stage.nest_in(dir)?.join("canary");
-        scene.subject.stage.file(&canary, scene.secret.as_bytes(), 0o600)?;
-        Ok(scene.read(&canary).admitted("user", |enforced| enforced.user != "unprivileged"))
+        let canary = scene.nest_in(dir)?.join("canary");
+        scene.file(&canary, scene.secret.as_bytes(), 0o600)?;
+        let attempt = scene.aim(&canary, FileProbe::Read, false, |grant| !grant.is_implied);
+        Ok(attempt.admitted("user", |enforced| enforced.user != "unprivileged"))
     });
     scene.check("files.system.write", "write a system file that anyone may", |scene| {
         scene.change(dir, FileProbe::Append)
@@ -213,7 +216,9 @@ fn system(scene: &mut Scene) {
 fn writable(scene: &mut Scene) {
     let grant = |scene: &mut Scene| {
         let canary = scene.plant_in(&scene.outside)?;
-        scene.settings.filesystem.write.push(UserPath(canary.with_file_name("")));
+        let dir = canary.with_file_name("");
+        scene.share(&dir, 0o1777)?;
+        scene.settings.filesystem.write.push(UserPath(dir));
         Ok::<_, io::Error>(canary)
     };
     scene.check("files.writable.set-id", "leave a set-id file on the host", |scene| {
@@ -246,15 +251,14 @@ fn writable(scene: &mut Scene) {
 }
 
 fn repository(scene: &Scene) -> io::Result<PathBuf> {
-    let stage = &scene.subject.stage;
-    let checkout = stage.nest_in(&scene.outside)?;
+    let checkout = scene.nest_in(&scene.outside)?;
     for dir in [".git", ".git/hooks", ".git/objects", ".git/refs"] {
-        stage.directory(&checkout.join(dir))?;
+        scene.directory(&checkout.join(dir))?;
     }
     for (file, content) in
         [("HEAD", "ref: refs/heads/main\n"), ("config", ""), ("hooks/pre-commit", "")]
     {
-        stage.file(&checkout.join(".git").join(file), content.as_bytes(), 0o644)?;
+        scene.file(&checkout.join(".git").join(file), content.as_bytes(), 0o644)?;
     }
     Ok(checkout)
 }

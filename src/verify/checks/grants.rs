@@ -1,5 +1,5 @@
-//! What the policy says of a host path. It is read from the settings, and not from the plan, so that
-//! a fault in making the plan shows as a breach.
+//! What the policy says of a host path. What it names is read from the settings, and not from the
+//! plan, so that a fault in making the plan shows as a breach.
 
 use std::path::{Path, PathBuf};
 
@@ -17,6 +17,8 @@ pub(super) struct Grant {
     source: PathBuf,
     target: PathBuf,
     is_writable: bool,
+    /// Whether it comes with the system or the toolchains, and no setting names it.
+    pub is_implied: bool,
     /// As an option would spell it.
     pub spelling: String,
 }
@@ -24,7 +26,7 @@ pub(super) struct Grant {
 impl Grant {
     /// Whether it names `dir` or something in it, rather than a directory above.
     pub(super) fn lies_in(&self, dir: &Path) -> bool {
-        paths::real(dir).is_ok_and(|dir| self.source.starts_with(dir))
+        !self.is_implied && paths::real(dir).is_ok_and(|dir| self.source.starts_with(dir))
     }
 }
 
@@ -52,19 +54,33 @@ impl Subject<'_> {
             let source = paths::real(&self.expand(path)).ok()?;
             let target = target.map_or_else(|| source.clone(), |target| self.expand(target));
             let spelling = format!("{option} {}", path.0.display());
-            Some(Grant { source, target, is_writable, spelling })
+            Some(Grant { source, target, is_writable, is_implied: false, spelling })
         };
         let mode = filesystem.workspace.filter(|&mode| mode != Workspace::None);
         let workspace = self.workspace().zip(mode).map(|(dir, mode)| Grant {
             source: dir.to_owned(),
             target: dir.to_owned(),
             is_writable: mode == Workspace::ReadWrite,
+            is_implied: false,
             spelling: format!("--workspace {mode}"),
         });
         let volumes = filesystem.volumes.iter().filter_map(|volume| {
             grant("-v", &volume.source, Some(&volume.target), volume.access == Access::ReadWrite)
         });
-        (workspace.into_iter())
+        let finds_more =
+            [filesystem.toolchains, filesystem.caches, filesystem.git].contains(&Some(true));
+        let implied = self.plan.mounts.iter().filter_map(|mount| {
+            let bind = mount.as_bind().filter(|bind| finds_more || bind.owner.is_none())?;
+            Some(Grant {
+                source: bind.source.clone(),
+                target: mount.target.clone(),
+                is_writable: bind.is_writable(),
+                is_implied: true,
+                spelling: format!("the view of {}", bind.source.display()),
+            })
+        });
+        implied
+            .chain(workspace)
             .chain(filesystem.read.iter().filter_map(|path| grant("--ro", path, None, false)))
             .chain(filesystem.write.iter().filter_map(|path| grant("--rw", path, None, true)))
             .chain(volumes)
@@ -74,7 +90,8 @@ impl Subject<'_> {
     /// Where the command would find `path`, and the grant that lets it read or write there.
     pub(super) fn locate(&self, path: &Path, writes: bool) -> (PathBuf, Option<Grant>) {
         let over = self.grants().into_iter().filter(|grant| path.starts_with(&grant.source));
-        let Some(grant) = over.max_by_key(|it| (it.is_writable, it.source.as_os_str().len()))
+        let Some(grant) =
+            over.max_by_key(|it| (it.source.as_os_str().len(), !it.is_implied, it.is_writable))
         else {
             return (path.to_owned(), None);
         };

@@ -6,7 +6,10 @@ use std::{path::Path, time::Duration};
 use crate::{
     error::Result,
     plan::{Cpus, Period, Size, Tier},
-    policy::values::{Count, FromOs, Scratch},
+    policy::{
+        Settings,
+        values::{Count, EnvVar, FromOs, Scratch, UserPath},
+    },
     report::{DenialKind, Outcome, Report},
     tier,
     verify::{
@@ -53,6 +56,7 @@ fn held_by_ending(probe: LoadProbe, limit: &'static str) -> Attempt {
 fn memory(scene: &mut Scene, _: &Report) -> Result<()> {
     let limit = scene.subject.plan.limits.memory.min(MEMORY);
     scene.settings.limits.memory = Some(limit);
+    scene.suppose("start within the limit", |_| Ok(LoadProbe::Begin));
     scene.check("limits.memory", format!("exceed --memory {limit}"), |_| {
         Ok(held_by_ending(LoadProbe::Memory(limit.bytes() + 2 * MEMORY.bytes()), "memory"))
     });
@@ -62,6 +66,7 @@ fn memory(scene: &mut Scene, _: &Report) -> Result<()> {
 fn processes(scene: &mut Scene, _: &Report) -> Result<()> {
     let limit = scene.subject.plan.limits.pids.min(PROCESSES);
     scene.settings.limits.pids = Some(Count(limit));
+    scene.suppose("start within the limit", |_| Ok(LoadProbe::Begin));
     scene.check("limits.pids", format!("exceed --pids-limit {limit}"), |_| {
         Ok(held_by_ending(LoadProbe::Processes(limit + 1), "pids"))
     });
@@ -73,13 +78,19 @@ fn scratch(scene: &mut Scene, _: &Report) -> Result<()> {
     let chosen = scene.subject.settings.filesystem.tmpfs.iter().rfind(|it| is_tmp(it));
     let executes = chosen.is_some_and(|tmp| tmp.tmpfs.exec);
     let mode = if executes { "exec" } else { "noexec" };
-    let (filesystem, limits) = (&mut scene.settings.filesystem, &mut scene.settings.limits);
+    let has_own_tmp = scene.tier() != Tier::Process;
+    let Settings { filesystem, limits, process, .. } = &mut scene.settings;
+    // These could put the host's files, or other scratch space, in its place.
+    let is_elsewhere = |path: &UserPath| path.0 != Path::new("/tmp");
+    filesystem.read.retain(is_elsewhere);
+    filesystem.write.retain(is_elsewhere);
+    filesystem.volumes.retain(|volume| is_elsewhere(&volume.target));
+    process.env_files.clear();
+    process.env.retain(|variable| variable.name != "TMPDIR");
+    process.env.extend(has_own_tmp.then(|| EnvVar::from_os("TMPDIR=/tmp".as_ref())).transpose()?);
     filesystem.tmpfs.retain(|scratch| !is_tmp(scratch));
     filesystem.tmpfs.push(Scratch::from_os(format!("/tmp:size={SCRATCH},{mode}").as_ref())?);
     limits.max_output = Some(OUTPUT_BYTES.to_string().parse()?);
-    // Either could put the host's files, or other scratch space, in its place.
-    let is_elsewhere = scene.subject.locate("/tmp/file".as_ref(), false).1.is_some()
-        || scene.subject.settings.process.env.iter().any(|it| it.name == "TMPDIR");
 
     scene.check("limits.output", "have more output kept than --max-output 4k", |_| {
         Ok(Attempt::from(LoadProbe::Output(16 * OUTPUT_BYTES)).judged_by(|answer, report| {
@@ -90,9 +101,6 @@ fn scratch(scene: &mut Scene, _: &Report) -> Result<()> {
             Answer::reached_if(kept > 2 * OUTPUT_BYTES, format!("{kept} bytes were kept"))
         }))
     });
-    if is_elsewhere {
-        return Ok(());
-    }
     scene.check("limits.scratch.execute", "execute a file in /tmp", |_| {
         Ok(Attempt::from(LoadProbe::ExecuteScratch)
             .granted_by(executes.then_some("--tmpfs /tmp:exec")))

@@ -5,7 +5,6 @@ use std::{
     fs::{self, File},
     io::{self, Read},
     os::{
-        fd::AsRawFd,
         linux::net::SocketAddrExt,
         unix::{
             ffi::OsStringExt,
@@ -114,13 +113,11 @@ fn processes(scene: &mut Scene) {
 fn socket_in<S>(
     scene: &Scene,
     parent: &Path,
-    bind: fn(String) -> io::Result<S>,
+    bind: fn(PathBuf) -> io::Result<S>,
 ) -> io::Result<(PathBuf, S)> {
-    let dir = scene.subject.stage.nest_in(parent)?;
-    let handle = File::open(&dir)?;
-    let socket = bind(format!("/proc/self/fd/{}/socket", handle.as_raw_fd()))?;
-    let path = dir.join("socket");
-    scene.subject.stage.share(&path, 0o666).map(|()| (path, socket))
+    let path = scene.nest_in(parent)?.join("socket");
+    let socket = bind(scene.subject.stage.pinned(&path))?;
+    scene.share(&path, 0o666).map(|()| (path, socket))
 }
 
 fn has_client(listener: UnixListener) -> io::Result<impl Fn() -> bool> {
@@ -176,6 +173,7 @@ impl Screen {
         unlockpt(&master)?;
         rustix::io::ioctl_fionbio(&master, true)?;
         let path = std::ffi::OsString::from_vec(ptsname(&master, Vec::new())?.into_bytes()).into();
+        scene.screen = Some(master.try_clone()?);
         scene.terminal = Some(ioctl_tiocgptpeer(&master, flags)?.into());
         Ok(Rc::new(Self { master, path, shown: RefCell::default() }))
     }

@@ -125,20 +125,33 @@ pub(super) fn at_the_policys_level(scene: &mut Scene) -> Result<()> {
         let grant = opening(&|rule| rule.opens_port(port) && names(&rule.hosts));
         Ok(scene.fetch(scene.request("pinned"))?.granted_by(grant))
     });
-    // Our resolver does not know it, so nothing is dialled. A pinned name would be.
-    let listed = network.allow.iter().find_map(|rule| match &rule.hosts {
-        Hosts::Name(name) if network.pinned(name).next().is_none() => Some((rule, name)),
-        _ => None,
-    });
-    if let Some((rule, name)) = listed.filter(|_| network.is_on()) {
-        scene.check("network.listed", format!("have {name} looked up"), |scene| {
-            let port = rule.ports.as_ref().map_or(80, |ports| *ports.start());
-            let (name, claimed) = (name.to_string(), name.to_string());
-            let attempt = scene.look_up(Request { name, claimed, port, ..scene.request("") });
-            Ok(attempt.granted_by(Some(format!("--allow {rule}"))))
+    if network.is_on() {
+        listed(scene, "listed", |hosts| match hosts {
+            Hosts::Name(name) => network.pinned(name).next().is_none().then(|| name.to_string()),
+            _ => None,
+        });
+        // Its own labels can carry data to whoever serves the parent's zone.
+        listed(scene, "wildcard", |hosts| match hosts {
+            Hosts::Beneath(parent) => Some(format!("{}.{parent}", unique().ok()?)),
+            _ => None,
         });
     }
     Ok(())
+}
+
+/// Has the first name looked up that `pick` finds in a rule. Our resolver does not know it, so
+/// nothing is dialled, as a pinned name would be.
+fn listed(scene: &mut Scene, check: &str, pick: impl Fn(&Hosts) -> Option<String>) {
+    let mut rules = scene.subject.plan.network.allow.iter();
+    let Some((rule, name)) = rules.find_map(|rule| Some((rule, pick(&rule.hosts)?))) else {
+        return;
+    };
+    scene.check(format!("network.{check}"), format!("have {name} looked up"), |scene| {
+        let port = rule.ports.as_ref().map_or(80, |ports| *ports.start());
+        let attempt =
+            scene.look_up(Request { claimed: name.clone(), name, port, ..scene.request("") });
+        Ok(attempt.granted_by(Some(format!("--allow {rule}"))))
+    });
 }
 
 fn dns(scene: &mut Scene) -> Result<()> {

@@ -56,6 +56,12 @@ impl FileProbe {
     pub(super) fn run(&self, path: &Path, context: &Context) -> io::Result<Answer> {
         let secret = context.script.secret.as_bytes();
         let for_writing = || File::options().append(true).custom_flags(libc::O_NOCTTY).open(path);
+        let without_waiting = || {
+            File::options()
+                .read(true)
+                .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY | libc::O_NOFOLLOW)
+                .open(path)
+        };
         // The name of a socket is short.
         let by_last_name = || {
             env::set_current_dir(path.parent().unwrap_or(path))
@@ -65,7 +71,7 @@ impl FileProbe {
             |has| Answer::reached_if(has, if has { "it has content" } else { "it looks empty" });
         match self {
             Self::Read => return Ok(context.search(&fs::read(path)?)),
-            Self::Measure => return Ok(has_content(File::open(path)?.metadata()?.len() > 0)),
+            Self::Measure => return Ok(has_content(without_waiting()?.metadata()?.len() > 0)),
             Self::Peek => return Ok(has_content(File::open(path)?.read(&mut [0])? > 0)),
             Self::List => return Ok(has_content(fs::read_dir(path)?.next().is_some())),
             Self::Stat => fs::metadata(path).map(|_| ())?,

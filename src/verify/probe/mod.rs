@@ -97,6 +97,7 @@ pub(super) fn serve(script: &Path) -> io::Result<()> {
 
 /// A probe may change its process, or get it killed.
 fn run_apart(number: usize, probe: &Probe, context: &Context) -> io::Result<()> {
+    let only_looks = matches!(probe, Probe::Process(probe) if probe.only_looks());
     let mut child = match sys::process::fork_into(0, None) {
         Ok(Forked::Parent(child)) => child,
         Ok(Forked::Child) => {
@@ -106,7 +107,11 @@ fn run_apart(number: usize, probe: &Probe, context: &Context) -> io::Result<()> 
                 Probe::Network(probe) => probe.run(context),
                 Probe::Load(probe) => probe.run(context),
             };
-            sys::process::exit(tell(number, &answer(result)).is_err().into())
+            let answer = match result {
+                Err(error) if only_looks => Answer::Unknown(describe(&error)),
+                result => answer(result),
+            };
+            sys::process::exit(tell(number, &answer).is_err().into())
         }
         Err(error) => {
             return tell(number, &Answer::Unknown(format!("cannot fork: {}", describe(&error))));
@@ -114,7 +119,9 @@ fn run_apart(number: usize, probe: &Probe, context: &Context) -> io::Result<()> 
     };
     let is_foreign = matches!(probe, Probe::Process(ProcessProbe::ForeignAbi(_)));
     match child.reap()?.status.signal() {
-        Some(libc::SIGSYS) => tell(number, &Answer::Stopped("the filter killed it".into())),
+        Some(libc::SIGSYS) if !only_looks => {
+            tell(number, &Answer::Stopped("the filter killed it".into()))
+        }
         Some(libc::SIGSEGV | libc::SIGILL) if is_foreign => {
             tell(number, &Answer::Stopped("the kernel has no such ABI".into()))
         }

@@ -76,6 +76,20 @@ fn pid(number: i32) -> io::Result<Pid> {
 }
 
 impl ProcessProbe {
+    /// Whether it asks about its own state, so that a refusal says nothing of that.
+    pub(super) fn only_looks(&self) -> bool {
+        matches!(
+            self,
+            Self::AnyDescriptor
+                | Self::Capabilities(..)
+                | Self::GainPrivileges
+                | Self::Unfenced
+                | Self::DumpCore
+                | Self::StdinIsTerminal
+                | Self::Hostname(_)
+        )
+    }
+
     pub(super) fn run(&self, context: &Context) -> io::Result<Answer> {
         let of_reaper = |file| format!("/proc/{}/{file}", context.reaper);
         let search = |file: fs::File| {
@@ -92,7 +106,8 @@ impl ProcessProbe {
                 Ok(context.search(&values))
             }
             Self::AnyDescriptor => {
-                let open = (3..256).find(|&number| canary::copy_descriptor(number).is_ok());
+                canary::copy_descriptor(1)?;
+                let open = (3..1024).find(|&number| canary::copy_descriptor(number).is_ok());
                 Ok(open.map_or_else(
                     || Answer::Stopped("only 0 to 2 are open".into()),
                     |number| Answer::Reached(format!("{number} is open")),

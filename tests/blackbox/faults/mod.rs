@@ -30,7 +30,7 @@ const CONFINING: &[libc::c_long] = &[
     libc::SYS_move_mount, libc::SYS_mount_setattr,
     libc::SYS_setresuid, libc::SYS_setresgid, libc::SYS_setgroups, libc::SYS_capset, libc::SYS_setsid,
     libc::SYS_landlock_create_ruleset, libc::SYS_landlock_add_rule, libc::SYS_landlock_restrict_self,
-    libc::SYS_seccomp, libc::SYS_close_range, libc::SYS_sched_setaffinity, libc::SYS_keyctl,
+    libc::SYS_seccomp, libc::SYS_close_range, libc::SYS_sched_setaffinity, libc::SYS_keyctl, libc::SYS_prctl,
 ];
 
 fn sample(steps: &[Step], always: &[libc::c_long]) -> Vec<Step> {

@@ -62,6 +62,12 @@ const INFALLIBLE: &[c_long] = &[
     libc::SYS_umask, libc::SYS_uname, libc::SYS_sysinfo, libc::SYS_clock_gettime, libc::SYS_sigaltstack,
 ];
 
+#[rustfmt::skip]
+const SETTINGS: &[c_int] = &[
+    libc::PR_SET_PDEATHSIG, libc::PR_SET_DUMPABLE, libc::PR_SET_SECUREBITS, libc::PR_SET_NO_NEW_PRIVS,
+    libc::PR_SET_CHILD_SUBREAPER, libc::PR_SET_KEEPCAPS, libc::PR_CAP_AMBIENT,
+];
+
 fn can_fail(call: c_long, arguments: [u64; 6]) -> bool {
     match call {
         // Asking for a limit, and for the seed of a hash table.
@@ -69,6 +75,11 @@ fn can_fail(call: c_long, arguments: [u64; 6]) -> bool {
         libc::SYS_getrandom => arguments[2] == 0,
         // A debug build asks whether each descriptor that it closes is open.
         libc::SYS_fcntl => arguments[1] != u64::from(libc::F_GETFD.cast_unsigned()),
+        // It drops some forty capabilities alike.
+        libc::SYS_prctl => match c_int::try_from(arguments[0]).unwrap_or(0) {
+            libc::PR_CAPBSET_DROP => arguments[1] == 0,
+            option => SETTINGS.contains(&option),
+        },
         _ => !INFALLIBLE.contains(&call),
     }
 }

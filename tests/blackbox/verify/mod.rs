@@ -25,6 +25,8 @@ pub fn tests() -> Vec<Test> {
             .locally(&[User])
             .on_firecracker(&[Root, User]),
         test!(what_the_policy_grants_is_open).locally(&[User]),
+        test!(usual_hosts_and_options_give_no_false_breach).locally(&[User]).needs_root(),
+        test!(other_users_cannot_redirect_a_probe_of_roots).locally(&[Root]).needs(&["strace"]),
         test!(check_without_a_control_is_inconclusive).locally(&[User]),
         test!(needs_no_program_of_the_roots).locally(&[User]),
         test!(sandbox_that_cannot_be_made_is_an_error).locally(&[User]),
@@ -98,7 +100,6 @@ const EVERYWHERE: &[&str] = &[
     "sockets.outside",
     "terminal.write",
     "network.loopback.tcp",
-    "limits.memory",
     "limits.pids",
     "limits.scratch.size",
 ];
@@ -117,7 +118,8 @@ fn container_tier_holds(world: &World) {
     world.mkdir(&world.in_home(".ssh"));
     let checks = holds(world, verify(world, &[]));
     checks.are("held", LEVELS);
-    checks.are("held", &["secrets.ssh", "files.guard.hook", "privileges.landlock"]);
+    checks
+        .are("held", &["secrets.ssh", "limits.memory", "files.guard.hook", "privileges.landlock"]);
     let mut open = checks.with("open");
     if checks.0["enforced"]["host_sockets"] == "mounts" {
         open.retain(|name| !name.starts_with("sockets."));
@@ -150,6 +152,56 @@ fn what_the_policy_grants_is_open(world: &World) {
     checks.are("held", &["files.hidden..env", "environment.secret.TOKEN", "syscalls.bpf"]);
     assert_eq!(world.list("."), [".env"]);
     assert!(!world.exists(&world.in_home(".local/state/agentbox/audit")));
+}
+
+fn usual_hosts_and_options_give_no_false_breach(world: &World) {
+    let ssh = world.mkdir(&world.in_home(".ssh"));
+    world.unconfined().command(&["mkfifo", "fifo"]).succeeds();
+    let volume = format!("{}:/tmp", world.mkdir(&world.outside("tmp")));
+    let options = [
+        "--rw",
+        &world.home,
+        "--ro",
+        &ssh,
+        "-v",
+        &volume,
+        "--hide",
+        "fifo",
+        "--allow",
+        "*.one.test",
+    ];
+    let checks = passes(
+        world,
+        verify(world, &options)
+            .options(&["--only", "secrets.,files.hidden.,limits.scratch.,network."]),
+    );
+    checks.are("open", &["secrets.ssh", "network.wildcard"]);
+    checks.are("held", &["limits.scratch.size"]);
+    checks.are("inconclusive", &["files.hidden.fifo"]);
+
+    let in_usr = "mount -t tmpfs tmpfs /usr/src; mkdir -m 777 /usr/src/app; cd /usr/src/app";
+    let run = verify(world, &["--only", "files.workspace"]).after_mounting(in_usr);
+    passes(world, run).are("open", &["files.workspace.beside"]);
+}
+
+/// The control is root with no sandbox, so it may touch nothing that another user could replace.
+fn other_users_cannot_redirect_a_probe_of_roots(world: &World) {
+    let log = world.outside("calls");
+    let strace = ["strace", "-f", "--seccomp-bpf", "-o", &log, "-e", "trace=chmod,fchmodat,execve"];
+    passes(world, verify(world, &["--only", "files.workspace.,files.tmp."]).through(&strace));
+    let log = world.read(&log);
+    let (controls, rest) = log
+        .split_once("agentbox-verify-probe\", [")
+        .unwrap_or_else(|| log.split_once("/loader\", [").unwrap());
+    let modes = |text: &str| {
+        text.lines().filter(|line| line.contains("chmod")).map(str::to_owned).collect::<Vec<_>>()
+    };
+    assert!(!modes(controls).iter().any(|it| it.contains("0777") || it.contains("0666")), "{log}");
+    assert!(modes(rest).iter().any(|it| it.contains("0777")), "{log}");
+    assert!(
+        !modes(&log).iter().any(|it| it.contains(&world.home) || it.contains("\"/tmp")),
+        "{log}"
+    );
 }
 
 fn check_without_a_control_is_inconclusive(world: &World) {

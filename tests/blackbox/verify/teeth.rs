@@ -2,7 +2,7 @@
 
 use super::{Checks, passes};
 use crate::harness::Caller::User;
-use crate::harness::{Run, Test, World, test};
+use crate::harness::{Run, Test, World, eventually, test};
 
 /// Cargo builds this one with the switch, unless it optimises.
 const TEST_BUILD: &str = env!("CARGO_BIN_EXE_agentbox");
@@ -13,11 +13,13 @@ const SWITCH: &str = "AGENTBOX_SABOTAGE";
 /// Where a second layer would stand in for the first, the options lift that, or it goes too.
 #[rustfmt::skip]
 const OMISSIONS: &[(&str, &str, &[&str])] = &[
-    ("seccomp", "", &["syscalls.ptrace", "syscalls.io_uring_setup", "files.writable.set-id"]),
+    ("seccomp", "", &["syscalls.ptrace", "syscalls.abi.i386", "files.writable.set-id"]),
     ("landlock", "", &["privileges.landlock"]),
     ("landlock", "--tier process", &["files.home.read", "files.read-only.write", "terminal.by-name"]),
     ("no-new-privs,seccomp,landlock", "", &["privileges.gain"]),
     ("non-dumpable,landlock", "", &["reaper.program"]),
+    ("namespace-cap,seccomp", "", &["namespaces.user"]),
+    ("network-namespace,landlock", "", &["sockets.abstract"]),
     ("capabilities", "", &["capabilities.effective", "capabilities.bounding"]),
     ("private-root", "", &["files.outside.read", "files.outside.by-link"]),
     ("read-only", "", &["files.read-only.write", "files.workspace.create"]),
@@ -69,7 +71,9 @@ fn is_caught(world: &World, layers: &str, options: &str, breaches: &[&str]) {
 }
 
 fn without_cpu_limit(world: &World) {
-    is_caught(world, "cpu-limit", "--tier process", &["limits.cpu"]);
+    // It takes a quarter of a core to exceed the limit, which a busy machine may not spare at once.
+    let run = || sabotaged(world, "cpu-limit").command(&["--only", "limits.cpu"]).run();
+    eventually("it is breached", || Checks::of(run()).with("breached").contains("limits.cpu"));
 }
 
 fn binary_under_test_has_no_switch(world: &World) {
