@@ -15,7 +15,7 @@ const MAX_INCLUDES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Entry {
-    /// In lower case, as is `key`.
+    /// In lower case, as is `key` unless a NUL has cut it from the subsection.
     pub section: String,
     pub subsection: Option<String>,
     pub key: String,
@@ -23,6 +23,21 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// Git joins the header and the key into one C string, and only then takes that apart. So
+    /// `[core "pager\0"]` sets `core.pager`, whatever key follows it.
+    fn new(header: &str, key: &str, value: &str) -> Self {
+        let name = format!("{header}.{key}");
+        let [name, value] = [&name, value].map(|text| text.split('\0').next().unwrap_or_default());
+        let (header, key) = name.rsplit_once('.').unwrap_or_default();
+        let (section, subsection) = header.split_once('.').unzip();
+        Self {
+            section: section.unwrap_or(header).into(),
+            subsection: subsection.map(Into::into),
+            key: key.into(),
+            value: value.into(),
+        }
+    }
+
     pub(crate) fn is(&self, section: &str, key: &str) -> bool {
         self.section == section && self.key == key
     }
@@ -71,7 +86,7 @@ impl Expanded {
 fn parse(text: &str) -> Option<Vec<Entry>> {
     let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
     let mut chars = text.chars().peekable();
-    let mut header = (String::new(), None);
+    let mut header = String::new();
     let mut entries = Vec::new();
     while let Some(&next) = chars.peek() {
         match next {
@@ -79,20 +94,14 @@ fn parse(text: &str) -> Option<Vec<Entry>> {
             '[' => header = parse_header(&mut chars)?,
             _ if next.is_ascii_whitespace() => drop(chars.next()),
             _ if next.is_ascii_alphabetic() => {
-                let key = take_while(&mut chars, |c| c.is_ascii_alphanumeric() || c == '-')
-                    .to_lowercase();
+                let key = take_while(&mut chars, is_in_key).to_lowercase();
                 take_while(&mut chars, |c| c == ' ' || c == '\t');
                 let value = if chars.next_if_eq(&'=').is_some() {
                     parse_value(&mut chars)?
                 } else {
                     "true".to_owned()
                 };
-                entries.push(Entry {
-                    section: header.0.clone(),
-                    subsection: header.1.clone(),
-                    key,
-                    value,
-                });
+                entries.push(Entry::new(&header, &key, &value));
             }
             _ => return None,
         }
@@ -104,29 +113,32 @@ fn take_while(chars: &mut Peekable<Chars>, wanted: impl Fn(char) -> bool) -> Str
     std::iter::from_fn(|| chars.next_if(|&c| wanted(c))).collect()
 }
 
-fn parse_header(chars: &mut Peekable<Chars>) -> Option<(String, Option<String>)> {
+fn is_in_key(c: char) -> bool {
+    c.is_ascii_alphanumeric() || c == '-'
+}
+
+/// To git, a form feed is none.
+fn is_blank(c: char) -> bool {
+    matches!(c, ' ' | '\t' | '\r')
+}
+
+/// Returns the section, and after a dot any subsection.
+fn parse_header(chars: &mut Peekable<Chars>) -> Option<String> {
     chars.next();
-    let name =
-        take_while(chars, |c| c.is_ascii_alphanumeric() || c == '-' || c == '.').to_lowercase();
-    take_while(chars, |c| c == ' ' || c == '\t');
-    if chars.next_if_eq(&'"').is_none() {
-        chars.next_if_eq(&']')?;
-        // The old spelling of a subsection.
-        return Some(
-            name.split_once('.').map_or((name.clone(), None), |(section, rest)| {
-                (section.into(), Some(rest.into()))
-            }),
-        );
-    }
-    let mut subsection = String::new();
-    loop {
-        match chars.next()? {
-            '"' => return chars.next_if_eq(&']').map(|_| (name, Some(subsection))),
-            '\n' => return None,
-            '\\' => subsection.push(chars.next()?),
-            c => subsection.push(c),
+    let mut header = take_while(chars, |c| is_in_key(c) || c == '.').to_lowercase();
+    take_while(chars, is_blank);
+    if chars.next_if_eq(&'"').is_some() {
+        header.push('.');
+        let mut next = || chars.next().filter(|&c| c != '\n');
+        loop {
+            match next()? {
+                '"' => break,
+                '\\' => header.push(next()?),
+                c => header.push(c),
+            }
         }
     }
+    chars.next_if_eq(&']').map(|_| header)
 }
 
 fn parse_value(chars: &mut Peekable<Chars>) -> Option<String> {
@@ -137,9 +149,7 @@ fn parse_value(chars: &mut Peekable<Chars>) -> Option<String> {
     while let Some(c) = chars.next_if(|&c| c != '\n') {
         match c {
             '#' | ';' if !is_quoted => drop(take_while(chars, |c| c != '\n')),
-            _ if c.is_ascii_whitespace() && !is_quoted => {
-                blanks.extend((!value.is_empty()).then_some(c))
-            }
+            _ if is_blank(c) && !is_quoted => blanks.extend((!value.is_empty()).then_some(c)),
             _ => {
                 value.push_str(&std::mem::take(&mut blanks));
                 match (c, chars.next_if(|_| c == '\\')) {
@@ -158,7 +168,8 @@ fn parse_value(chars: &mut Peekable<Chars>) -> Option<String> {
     (!is_quoted).then_some(value)
 }
 
-/// Writes entries so that git reads them back unchanged.
+/// Writes entries so that git reads them back unchanged. A key that only a NUL could spell is left
+/// out, since it would be read as more than a key.
 pub(crate) fn write(entries: &[Entry]) -> String {
     let quoted = |text: &str| {
         format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"))
@@ -168,7 +179,11 @@ pub(crate) fn write(entries: &[Entry]) -> String {
             entry.subsection.as_ref().map(|name| format!(" {}", quoted(name))).unwrap_or_default();
         format!("[{}{subsection}]\n\t{} = {}\n", entry.section, entry.key, quoted(&entry.value))
     };
-    entries.iter().map(line).collect()
+    let is_plain = |Entry { key, .. }: &&Entry| {
+        key.starts_with(|c: char| c.is_ascii_lowercase())
+            && key.chars().all(|c| is_in_key(c) && !c.is_ascii_uppercase())
+    };
+    entries.iter().filter(is_plain).map(line).collect()
 }
 
 #[cfg(test)]
