@@ -174,6 +174,8 @@ struct Draft {
     modified: Time,
     dir: Dir,
     name: CString,
+    /// What it costs once it has taken the place of the entry at this path.
+    charge: (PathBuf, u64),
 }
 
 fn refusal(reason: &str) -> io::Error {
@@ -199,9 +201,14 @@ impl Importer {
         })
     }
 
+    /// By its names: some paths have one hash, whatever the hasher's key.
+    fn key(&self, path: &Path) -> u64 {
+        self.hasher.hash_one(path.iter().collect::<Vec<_>>())
+    }
+
     /// Makes `cost` that of the entry at `path`.
     fn charge(&mut self, path: &Path, cost: u64) -> io::Result<()> {
-        let key = self.hasher.hash_one(path);
+        let key = self.key(path);
         let room = self.room.saturating_add(self.costs.remove(&key).unwrap_or(0));
         self.room = room.checked_sub(cost).ok_or_else(|| refusal("the changes are too large"))?;
         self.costs.extend((cost > 0).then_some((key, cost)));
@@ -222,7 +229,10 @@ impl Importer {
         }
         let dir = dir.ok_or_else(|| refusal("a change lies in no directory"))?;
         let size = if let Kind::File { size, .. } = kind { size } else { 0 };
-        self.charge(&path, size.saturating_add(ENTRY_COST))?;
+        let cost = size.saturating_add(ENTRY_COST);
+        // What is there stays until a file's content has come, which it may never do.
+        let kept = self.costs.get(&self.key(&path)).copied().filter(|_| size > 0);
+        self.charge(&path, cost.max(kept.unwrap_or(0)))?;
         let mode = Mode::from(mode & MODE_BITS);
         let anew = |make: &dyn Fn() -> rustix::io::Result<()>| {
             clear(&dir, &entry).and_then(|()| Ok(as_owner(make)?))
@@ -250,8 +260,9 @@ impl Importer {
                 layer::mark(&file, false, is_copy)?;
                 fs::fchmod(&file, mode)?;
                 self.give_away(&self.beside, DRAFT)?;
+                let (file, charge) = (file.into(), (path, cost));
                 self.draft =
-                    Some(Draft { file: file.into(), missing: size, modified, dir, name: entry });
+                    Some(Draft { file, missing: size, modified, dir, name: entry, charge });
                 return self.write(&[]);
             }
         }
@@ -269,7 +280,7 @@ impl Importer {
         let draft = self.draft.as_mut().ok_or_else(unexpected)?;
         draft.missing = draft.missing.checked_sub(bytes.len() as u64).ok_or_else(unexpected)?;
         draft.file.write_all(bytes)?;
-        let Some(Draft { file, modified: Time(tv_sec, nanoseconds), dir, name, .. }) =
+        let Some(Draft { file, modified: Time(tv_sec, nanoseconds), dir, name, charge, .. }) =
             self.draft.take_if(|draft| draft.missing == 0)
         else {
             return Ok(());
@@ -280,7 +291,8 @@ impl Importer {
         match publish() {
             Err(Errno::ISDIR) => clear(&dir, &name).and_then(|()| Ok(publish()?)),
             other => Ok(other?),
-        }
+        }?;
+        self.charge(&charge.0, charge.1)
     }
 }
 
