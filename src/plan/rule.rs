@@ -229,6 +229,11 @@ impl fmt::Display for Rule {
             Some((first, last)) if first == last => write!(f, ":{first}"),
             Some((first, last)) => write!(f, ":{first}-{last}"),
         }?;
+        // Straight after an address, the path /8 would be read as the length of a block.
+        let follows_address = self.ports.is_none() && matches!(self.hosts, Hosts::Block(_));
+        if follows_address && parse_block(&format!("::{}", self.path)).is_some() {
+            f.write_str("/")?;
+        }
         f.write_str(&self.path)
     }
 }
