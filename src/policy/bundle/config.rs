@@ -226,7 +226,8 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], warnings: &mut Vec<String
     if !value.is_object() {
         return Err(Error::input("it is not a JSON object"));
     }
-    tidy(&mut value).map_err(|field| {
+    // They are the engine's own, and never reach the kernel.
+    tidy(&mut value, Some("annotations")).map_err(|field| {
         Error::input(format!("{} contains a NUL byte", field.trim_start_matches('.')))
     })?;
     let mut warn = |path: serde_ignored::Path| {
@@ -241,20 +242,25 @@ pub(crate) fn parse<T: DeserializeOwned>(bytes: &[u8], warnings: &mut Vec<String
     )
 }
 
-/// Drops the `null` that Go writes for what is empty. Fails with the path of a string that has a NUL.
-fn tidy(value: &mut Value) -> Result<(), String> {
+/// Drops the `null` that Go writes for what is empty. Fails with the path of a string or key that has
+/// a NUL, unless that is beneath the object's own key `exempt`.
+fn tidy(value: &mut Value, exempt: Option<&str>) -> Result<(), String> {
     match value {
         Value::String(text) if text.contains('\0') => Err(String::new()),
         Value::Array(items) => {
             let mut items = items.iter_mut().enumerate();
-            items
-                .try_for_each(|(index, item)| tidy(item).map_err(|rest| format!("[{index}]{rest}")))
+            items.try_for_each(|(index, item)| {
+                tidy(item, None).map_err(|rest| format!("[{index}]{rest}"))
+            })
         }
         Value::Object(entries) => {
             entries.retain(|_, entry| !entry.is_null());
-            // They are the engine's own, and never reach the kernel.
-            let mut entries = entries.iter_mut().filter(|(key, _)| *key != "annotations");
-            entries.try_for_each(|(key, entry)| tidy(entry).map_err(|rest| format!(".{key}{rest}")))
+            let mut entries = entries.iter_mut().filter(|(key, _)| Some(key.as_str()) != exempt);
+            entries.try_for_each(|(key, entry)| {
+                let tidied =
+                    if key.contains('\0') { Err(String::new()) } else { tidy(entry, None) };
+                tidied.map_err(|rest| format!(".{key}{rest}"))
+            })
         }
         _ => Ok(()),
     }
