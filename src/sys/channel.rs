@@ -97,10 +97,9 @@ impl Channel {
         token: [u64; 2],
     ) -> io::Result<T> {
         let mut reader = super::past_filter::Reader(self.0.as_fd(), token);
-        let (mut header, mut body) = ([0; size_of::<u64>()], Vec::new());
+        let mut header = [0; size_of::<u64>()];
         reader.read_exact(&mut header)?;
-        reader.take(u64::from_ne_bytes(header)).read_to_end(&mut body)?;
-        Ok(serde_json::from_slice(&body)?)
+        read_body(reader, u64::from_ne_bytes(header))
     }
 
     /// Ends the stream for every copy of this end, such as one in another thread's forked child.
@@ -180,11 +179,17 @@ impl Channel {
             }
         }
         (&self.0).read_exact(&mut header[received.bytes..])?;
-        let length = u64::from_ne_bytes(header);
-        let mut body = Vec::with_capacity(length.min(4096).try_into().unwrap_or_default());
-        (&self.0).take(length).read_to_end(&mut body)?;
-        Ok(Some((serde_json::from_slice(&body)?, fds)))
+        Ok(Some((read_body(&self.0, u64::from_ne_bytes(header))?, fds)))
     }
+}
+
+fn read_body<T: DeserializeOwned>(reader: impl Read, length: u64) -> io::Result<T> {
+    let mut body = Vec::with_capacity(length.min(4096).try_into().unwrap_or_default());
+    // The start of a number would parse, as another.
+    if (reader.take(length).read_to_end(&mut body)? as u64) < length {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(serde_json::from_slice(&body)?)
 }
 
 fn frame(message: &impl Serialize) -> io::Result<Vec<u8>> {
