@@ -1,5 +1,7 @@
-//! Feeds arbitrary bytes to the seccomp profile parser.
+//! Feeds arbitrary bytes to the compiler of seccomp profiles.
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| agentbox::fuzzing::seccomp_profile(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    agentbox::fuzzing::seccomp_profile(bytes);
+});

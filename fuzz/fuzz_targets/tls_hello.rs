@@ -2,4 +2,6 @@
 
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| agentbox::fuzzing::tls_hello(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    agentbox::fuzzing::tls_hello(bytes);
+});

@@ -60,7 +60,7 @@ fn is_directory(dir: &OwnedFd, name: &OsStr) -> bool {
 }
 
 /// Returns the size of the layers' files.
-pub(super) fn assemble(layers: &[(Digest, PathBuf)], root: &Path) -> Result<u64> {
+pub(crate) fn assemble(layers: &[(Digest, PathBuf)], root: &Path) -> Result<u64> {
     let handle = File::open(root).step("open the image's tree")?;
     let mut tree = Tree {
         root: InRoot(handle.as_fd()),

@@ -18,7 +18,7 @@ use crate::plan::reference::Digest;
 const CHUNK: usize = 256 << 10;
 const CHUNKS_IN_FLIGHT: usize = 8;
 
-pub(super) struct Digests {
+pub(crate) struct Digests {
     /// Of the stream as it came, and its length.
     pub blob: (Digest, u64),
     /// Of what it decompresses to.

@@ -66,7 +66,7 @@ pub(super) enum Kind {
     Device,
 }
 
-pub(super) struct Unpacked {
+pub(crate) struct Unpacked {
     pub dir: PathBuf,
     pub digests: Digests,
     /// Whether it had the blocks that end an archive. Without a digest, nothing else shows a cut.
@@ -274,7 +274,7 @@ fn read_archive(mut content: impl Read, dir: &Path) -> io::Result<bool> {
     Ok(!has_run_dry.get())
 }
 
-pub(super) fn unpack(archive: impl Read + Send, dir: PathBuf) -> Result<Unpacked> {
+pub(crate) fn unpack(archive: impl Read + Send, dir: PathBuf) -> Result<Unpacked> {
     match decode(archive, |content| read_archive(content, &dir)) {
         Ok((has_end, digests)) => Ok(Unpacked { dir, digests, has_end }),
         Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {

@@ -4,21 +4,21 @@
 //! archive, registry, directory or tools -> layers (a list of entries, and their files) -> one tree
 //! ```
 
-mod assemble;
+pub(crate) mod assemble;
 mod boot;
 mod credentials;
 mod decode;
 mod disk;
 mod extensions;
 mod import;
-mod layer;
+pub(crate) mod layer;
 mod manifest;
 mod pack;
 mod progress;
 mod registry;
 mod staging;
 mod store;
-mod tools;
+pub(crate) mod tools;
 
 pub(crate) use self::tools::elf::is_static_program;
 use std::sync::Arc;

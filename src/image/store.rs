@@ -68,7 +68,7 @@ pub(crate) struct Listed {
     pub tools: Option<Vec<String>>,
 }
 
-pub(crate) struct Store(PathBuf);
+pub(crate) struct Store(pub PathBuf);
 
 fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match fs::read(path) {

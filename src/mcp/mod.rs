@@ -8,7 +8,7 @@ mod files;
 mod reply;
 mod server;
 mod session;
-mod transport;
+pub(crate) mod transport;
 
 use std::{io, sync::Arc, thread};
 

@@ -154,7 +154,7 @@ fn read_messages(messages: &mpsc::Sender<ClientJsonRpcMessage>, refusals: &mpsc:
     }
 }
 
-enum Line {
+pub(crate) enum Line {
     Message(Box<ClientJsonRpcMessage>),
     /// With the error to send back.
     Refused(Value),
@@ -166,7 +166,7 @@ fn refuse(id: Option<RequestId>, code: ErrorCode, message: &str) -> Line {
     Line::Refused(json!({"jsonrpc": "2.0", "id": id, "error": {"code": code, "message": message}}))
 }
 
-fn next_line(input: &mut impl BufRead) -> io::Result<Option<Line>> {
+pub(crate) fn next_line(input: &mut impl BufRead) -> io::Result<Option<Line>> {
     #[derive(Deserialize)]
     struct Identified {
         id: RequestId,

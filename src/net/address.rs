@@ -8,7 +8,7 @@ use super::netlink::{Socket, Writer};
 
 /// A range that is not the public network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Range {
+pub(crate) struct Range {
     /// Completes "is … address".
     pub kind: &'static str,
     /// A rule with a shorter prefix than this includes the range without stating it.

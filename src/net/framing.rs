@@ -22,7 +22,7 @@ const LENGTH: &[u8] = b"content-length:";
 const ENCODING: &[u8] = b"transfer-encoding:";
 
 /// Which requests of a connection cannot be trusted to be only chunked.
-pub(super) struct Ambiguity {
+pub(crate) struct Ambiguity {
     /// How many requests precede the first such one. hyper reads ahead of the one that it serves.
     sound: Arc<AtomicU64>,
     served: Cell<u64>,
@@ -36,11 +36,11 @@ impl Default for Ambiguity {
 
 impl Ambiguity {
     /// Call it once for each request. Returns whether that one is in doubt.
-    pub(super) fn next_request(&self) -> bool {
+    pub(crate) fn next_request(&self) -> bool {
         self.served.replace(self.served.get() + 1) >= self.sound.load(Relaxed)
     }
 
-    pub(super) fn watch<R>(&self, reader: R) -> Watched<R> {
+    pub(crate) fn watch<R>(&self, reader: R) -> Watched<R> {
         let sound = Arc::clone(&self.sound);
         Watched { reader, sound, heads: 0, part: Part::RequestLine, data: 0, line: Vec::new() }
     }
@@ -55,7 +55,7 @@ enum Part {
     Trailer,
 }
 
-pub(super) struct Watched<R> {
+pub(crate) struct Watched<R> {
     reader: R,
     sound: Arc<AtomicU64>,
     heads: u64,

@@ -20,7 +20,7 @@ pub(super) const MAX_PATH_SHOWN: usize = 512;
 
 /// Where the command is connecting to.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Destination {
+pub(crate) struct Destination {
     pub host: Peer,
     pub port: u16,
 }
@@ -33,7 +33,7 @@ impl fmt::Display for Destination {
 
 /// A destination that is allowed.
 #[derive(Clone, Debug)]
-pub(super) struct Route {
+pub(crate) struct Route {
     pub destination: Destination,
     /// The only ones that may be dialled. None if only a company proxy can resolve the name.
     pub addresses: Vec<IpAddr>,
@@ -55,7 +55,7 @@ impl Route {
 }
 
 /// The rule that allows something, or why none does.
-pub(super) type Verdict = Result<String, Refusal>;
+pub(crate) type Verdict = Result<String, Refusal>;
 
 fn names(rule: &Rule, host: &Peer) -> bool {
     match host {
@@ -65,11 +65,11 @@ fn names(rule: &Rule, host: &Peer) -> bool {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Judge<'a>(pub &'a Network);
+pub(crate) struct Judge<'a>(pub &'a Network);
 
 impl Judge<'_> {
     /// Whether a query for `name` may go upstream.
-    pub(super) fn query(self, name: &Name) -> Verdict {
+    pub(crate) fn query(self, name: &Name) -> Verdict {
         let Network { level, allow, deny, .. } = self.0;
         let denies_all = |rule: &&Rule| {
             let every_port = rule.covers_port(1) && rule.covers_port(u16::MAX);
@@ -85,7 +85,7 @@ impl Judge<'_> {
     }
 
     /// Decides before anything is resolved. The route has the addresses that are known without that.
-    pub(super) fn connection(self, destination: &Destination) -> Result<Route, Refusal> {
+    pub(crate) fn connection(self, destination: &Destination) -> Result<Route, Refusal> {
         let Destination { host, port } = destination;
         self.check_not_denied(host, *port)?;
         if self.0.level == NetworkLevel::Dns {
@@ -150,7 +150,7 @@ impl Judge<'_> {
     }
 
     /// Whether `address` may be dialled for an allowed destination.
-    pub(super) fn address(
+    pub(crate) fn address(
         self,
         destination: &Destination,
         address: IpAddr,
@@ -222,7 +222,7 @@ impl Judge<'_> {
     }
 
     /// Whether some requests on this route would be refused, so that all must be read.
-    pub(super) fn must_read_requests(self, route: &Route, claimed: Option<&Peer>) -> bool {
+    pub(crate) fn must_read_requests(self, route: &Route, claimed: Option<&Peer>) -> bool {
         let allowing = self.allowing(route, claimed);
         self.denying(route, claimed).next().is_some()
             || !allowing.is_empty() && allowing.iter().all(|rule| rule.is_about_requests())
@@ -235,7 +235,7 @@ impl Judge<'_> {
         self.0.level == NetworkLevel::Proxy && !self.0.tls_exempt.iter().any(exempts)
     }
 
-    pub(super) fn request(
+    pub(crate) fn request(
         self,
         route: &Route,
         claimed: Option<&Peer>,

@@ -11,7 +11,7 @@ use crate::plan::{
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum Refusal {
+pub(crate) enum Refusal {
     /// By this rule.
     Denied(String),
     Unlisted,
@@ -65,7 +65,7 @@ impl Refusal {
     }
 
     /// Options, each followed by its value.
-    pub(super) fn fix(&self, destination: &Destination) -> Vec<String> {
+    pub(crate) fn fix(&self, destination: &Destination) -> Vec<String> {
         let range = destination.host.address().and_then(Range::of);
         let host = match destination.host {
             _ if range.is_some_and(Range::may_hold_credentials) => return Vec::new(),

@@ -10,7 +10,7 @@ use crate::{plan::rule::Rule, text::matches_glob};
 /// What stands for the method of a request that turns its connection into a two-way stream.
 pub(super) const UPGRADE: &str = "UPGRADE";
 
-pub(super) struct Request<'a> {
+pub(crate) struct Request<'a> {
     /// As on the request line. A server that ignores an offer to upgrade acts on this.
     pub method: &'a str,
     /// What a rule has to allow: the method or [`UPGRADE`], then any that it asks to be taken for.

@@ -135,14 +135,14 @@ fn with_query(uri: &Uri, change: impl FnOnce(&str) -> String) -> Option<Uri> {
 
 /// Overwrites values with asterisks, which keeps every length true.
 #[derive(Default)]
-pub(super) struct Mask {
+pub(crate) struct Mask {
     values: Vec<Vec<u8>>,
     /// The end of what has come so far, if a value could start like that.
     held: Vec<u8>,
 }
 
 impl Mask {
-    fn add(&mut self, value: &[u8]) {
+    pub(crate) fn add(&mut self, value: &[u8]) {
         if !self.values.iter().any(|known| known == value) {
             self.values.push(value.into());
         }
@@ -181,7 +181,7 @@ impl Mask {
     }
 
     /// Takes the next piece of a stream, and returns what may be passed on.
-    pub(super) fn piece(&mut self, piece: &[u8]) -> Vec<u8> {
+    pub(crate) fn piece(&mut self, piece: &[u8]) -> Vec<u8> {
         let mut text = [&self.held, piece].concat();
         self.overwrite(&mut text);
         let started = |value: &Vec<u8>| {
@@ -197,7 +197,7 @@ impl Mask {
     }
 
     /// What is left at the end of the stream.
-    pub(super) fn rest(&mut self) -> Vec<u8> {
+    pub(crate) fn rest(&mut self) -> Vec<u8> {
         std::mem::take(&mut self.held)
     }
 }

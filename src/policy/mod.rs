@@ -6,7 +6,7 @@ pub(crate) mod file;
 pub(crate) mod learn;
 pub(crate) mod network_values;
 pub(crate) mod private_home;
-mod resolve;
+pub(crate) mod resolve;
 mod schema;
 mod settings;
 mod table;

@@ -2,11 +2,11 @@
 
 use super::bpf::{AND, AUDIT_ARCH_AARCH64, AUDIT_ARCH_X86_64, JUMP, LOAD_WORD, Program, RETURN};
 
-pub(super) const NATIVE_ARCH: u32 =
+pub(crate) const NATIVE_ARCH: u32 =
     if cfg!(target_arch = "aarch64") { AUDIT_ARCH_AARCH64 } else { AUDIT_ARCH_X86_64 };
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Call {
+pub(crate) struct Call {
     pub arch: u32,
     pub number: u32,
     pub arguments: [u64; 6],
@@ -21,7 +21,7 @@ impl Call {
 }
 
 /// The value that `program` returns, or `None` if it is not one that libseccomp would write.
-pub(super) fn run(program: &Program, call: &Call) -> Option<u32> {
+pub(crate) fn run(program: &Program, call: &Call) -> Option<u32> {
     let data = call.data();
     let mut rest = program.instructions();
     let mut accumulator = 0;

@@ -1,9 +1,9 @@
 //! System call filters: the built-in ones, users' profiles, and how they combine.
 
-mod bpf;
+pub(crate) mod bpf;
 mod compile;
 pub(crate) mod container;
-mod interpreter;
+pub(crate) mod interpreter;
 pub(crate) mod names;
 pub(crate) mod profile;
 mod shared_host;

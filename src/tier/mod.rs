@@ -6,7 +6,7 @@ mod container;
 mod firecracker;
 pub(crate) mod gated;
 mod gvisor;
-mod native;
+pub(crate) mod native;
 mod process;
 pub(crate) mod remote;
 mod running;

@@ -66,7 +66,7 @@ fn word(bytes: &[u8], at: usize) -> Option<u32> {
     Some(u32::from_be_bytes(*bytes.get(at..)?.first_chunk()?))
 }
 
-fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry)) -> Option<()> {
+pub(crate) fn parse(index: &[u8], hash_bytes: usize, mut visit: impl FnMut(Entry)) -> Option<()> {
     let each = |entry: &[u8], flags: u16, path: &Path| {
         let stamp = [word(entry, 0)?, word(entry, 4)?, word(entry, INODE_OFFSET)?];
         if path.components().all(|part| matches!(part, Component::Normal(_))) {

@@ -12,7 +12,7 @@ use elf::{ElfStream, abi, dynamic::DynamicTable, endian::AnyEndian, segment::Pro
 /// More than any real segment or table of names that is read here.
 const MAX_READ: u64 = 64 << 20;
 
-pub(super) struct Needs {
+pub(crate) struct Needs {
     pub machine: u16,
     pub interpreter: Option<PathBuf>,
     pub libraries: Vec<String>,
@@ -25,7 +25,7 @@ pub(crate) fn is_static_program(path: &Path) -> bool {
 }
 
 /// `None` if it is no ELF program or library.
-pub(super) fn needs(path: &Path) -> Option<Needs> {
+pub(crate) fn needs(path: &Path) -> Option<Needs> {
     let mut file = File::open(path).ok()?;
     let mut magic = [0; 4];
     file.read_exact(&mut magic).ok().filter(|()| magic == abi::ELFMAGIC)?;

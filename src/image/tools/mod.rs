@@ -2,7 +2,7 @@
 
 mod closure;
 mod companions;
-pub(super) mod elf;
+pub(crate) mod elf;
 
 use std::{
     os::unix::fs::MetadataExt,

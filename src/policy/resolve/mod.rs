@@ -3,7 +3,7 @@
 mod base;
 pub(super) mod call;
 mod checkout;
-mod env;
+pub(crate) mod env;
 mod filesystem;
 mod git;
 pub(super) mod grant;

@@ -31,7 +31,7 @@ const PROTOCOL: u32 = 1;
 const PATIENCE: Duration = Duration::from_secs(1);
 
 #[derive(Serialize, Deserialize)]
-enum ToResident {
+pub(crate) enum ToResident {
     /// The first message. Without a terminal, it comes with the pipes.
     Call(Box<CallOptions>, Option<TerminalSettings>),
     Order(Order),
@@ -41,7 +41,7 @@ enum ToResident {
 }
 
 #[derive(Serialize, Deserialize)]
-enum FromResident {
+pub(crate) enum FromResident {
     /// Comes with the terminal, if the call has one.
     Started,
     Stopped,

@@ -14,7 +14,7 @@ pub(super) mod limits;
 pub(super) mod mediator;
 mod memory;
 mod metadata;
-pub(super) mod protocol;
+pub(crate) mod protocol;
 pub(super) mod reaper;
 mod refusals;
 mod renames;

@@ -33,7 +33,7 @@ fn is_word(text: &str) -> bool {
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:=,".contains(c))
 }
 
-pub(super) fn end(end: End) -> io::Result<End> {
+pub(crate) fn end(end: End) -> io::Result<End> {
     match end {
         End::Exited(0..=255) | End::Signaled(1..=64) | End::NotExecuted { errno: 1..4096, .. } => {
             Ok(end)
@@ -43,7 +43,7 @@ pub(super) fn end(end: End) -> io::Result<End> {
 }
 
 /// Once the command may have run, no failure is one of set-up.
-pub(super) fn error(error: &Error, has_started: bool) -> Error {
+pub(crate) fn error(error: &Error, has_started: bool) -> Error {
     let kind = if has_started { ErrorKind::Runtime } else { ErrorKind::Setup };
     Error::setup(format!("in the guest: {}", short(&error.to_string()))).with_kind(kind)
 }

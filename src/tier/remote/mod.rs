@@ -14,7 +14,7 @@ pub(crate) mod frame;
 mod keys;
 pub(super) mod lures;
 mod machine;
-mod mux;
+pub(crate) mod mux;
 pub(crate) mod protocol;
 mod running;
 

@@ -38,13 +38,13 @@ pub(crate) enum Token {
 
 /// Which way a stream's bytes go, as seen from the descriptor's side of the line.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Flow {
+pub(crate) enum Flow {
     Sends,
     Receives,
     Both,
 }
 
-pub(super) enum Received {
+pub(crate) enum Received {
     Message(Vec<u8>),
     Bulk(Vec<u8>),
     /// The other side has gone.
@@ -82,7 +82,7 @@ impl Stream {
     }
 }
 
-pub(super) struct Mux {
+pub(crate) struct Mux {
     incoming: Option<OwnedFd>,
     outgoing: OwnedFd,
     max_message: usize,
@@ -97,7 +97,7 @@ pub(super) struct Mux {
 
 impl Mux {
     /// The two sides number their streams apart, by a `first_stream` of 0 and of 1.
-    pub(super) fn new(
+    pub(crate) fn new(
         [incoming, outgoing]: [OwnedFd; 2],
         first_stream: u32,
         max_message: usize,
@@ -121,7 +121,7 @@ impl Mux {
         self.last_stream
     }
 
-    pub(super) fn attach(&mut self, id: u32, fd: OwnedFd, flow: Flow) -> io::Result<()> {
+    pub(crate) fn attach(&mut self, id: u32, fd: OwnedFd, flow: Flow) -> io::Result<()> {
         if self.streams.contains_key(&id) {
             return Err(violation("a stream was opened twice"));
         }
@@ -245,7 +245,7 @@ impl Mux {
     }
 
     /// Call [`Self::next`] afterwards until it has nothing more.
-    pub(super) fn handle(&mut self, token: Token) {
+    pub(crate) fn handle(&mut self, token: Token) {
         match token {
             Token::Outgoing => self.flush(),
             Token::Stream(id) => self.advance(id),
@@ -262,7 +262,7 @@ impl Mux {
     }
 
     /// One at a time, since a message can open the stream that the next frame is for.
-    pub(super) fn next(&mut self) -> io::Result<Option<Received>> {
+    pub(crate) fn next(&mut self) -> io::Result<Option<Received>> {
         let inbox = std::mem::take(&mut self.inbox);
         let received = self.next_in(&inbox);
         self.inbox = inbox;
