@@ -8,7 +8,7 @@ use oci_spec::runtime::{
 };
 use ring::digest::{SHA256, SHA256_OUTPUT_LEN, digest};
 
-use super::{MAX_INSTRUCTIONS, Program, compile, names, native, profile};
+use super::{MAX_INSTRUCTIONS, Program, compile, names, native, profile, proofread::proofread};
 use crate::{
     error::{Error, Result},
     plan::filter::{Filter, Rule, Verdict},
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// Changes whenever the same source would compile to another program.
-const COMPILER_VERSION: u32 = 1;
+const COMPILER_VERSION: u32 = 2;
 const MAX_CACHED: usize = 256;
 
 /// What the launcher still calls once a filter is in force, besides [`past_filter::CALLS`].
@@ -164,5 +164,6 @@ fn compile(source: &LinuxSeccomp) -> Result<Program> {
             .map_err(|_| Error::input(format!("architectures: {name} is not supported")))
     });
     compile::compile_for_all(&filter, &abis.collect::<Result<Vec<_>>>()?)
+        .and_then(|program| proofread(program, &filter))
         .map_err(|message| Error::input(format!("syscalls: {message}")))
 }

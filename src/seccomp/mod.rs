@@ -6,6 +6,7 @@ pub(crate) mod container;
 pub(crate) mod interpreter;
 pub(crate) mod names;
 pub(crate) mod profile;
+mod proofread;
 mod shared_host;
 #[cfg(test)]
 mod tests;
@@ -84,7 +85,9 @@ pub(crate) fn for_command_on(
         None => program.append(&Program::from_bytes(DEFAULT)),
         Some(profile) => {
             admit_launcher(&mut program);
-            program.append(&compile::compile(profile, ScmpArch::native()).map_err(|message| {
+            let compiled = compile::compile(profile, ScmpArch::native())
+                .and_then(|compiled| proofread::proofread(compiled, profile));
+            program.append(&compiled.map_err(|message| {
                 Error::input(format!("the seccomp profile does not compile: {message}"))
                     .with_remedy("remove the rules that contradict each other")
             })?);
