@@ -250,8 +250,9 @@ impl Judge<'_> {
             None if allowing.is_empty() => Ok(route.rule.clone()),
             None => Err(Refusal::Request {
                 methods: request.methods.join(","),
-                path: (request.is_plain() && request.path.len() <= MAX_PATH_SHOWN)
-                    .then(|| request.path.split(';').next().unwrap_or_default().to_owned()),
+                path: (request.is_plain() && request.path.len() <= MAX_PATH_SHOWN).then(|| {
+                    request.path.split_inclusive(';').next().unwrap_or_default().to_owned()
+                }),
             }),
         }
     }

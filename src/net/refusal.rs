@@ -22,7 +22,8 @@ pub(crate) enum Refusal {
     NotPublic(IpAddr, Range),
     /// The stream named this other host.
     OtherName(String),
-    /// No rule has these methods and this path, which is absent if no rule could.
+    /// No rule has these methods and this path, which is absent if no rule could. It is cut after
+    /// its first semicolon.
     Request {
         methods: String,
         path: Option<String>,
@@ -57,7 +58,8 @@ impl Refusal {
     pub(super) fn target(&self, destination: &Destination) -> String {
         match self {
             Self::Request { methods, path } => {
-                format!("{methods} {destination}{}", path.as_deref().unwrap_or_default())
+                let path = path.as_deref().unwrap_or_default().trim_end_matches(';');
+                format!("{methods} {destination}{path}")
             }
             Self::OtherName(name) => format!("{name} by way of {destination}"),
             _ => destination.to_string(),
@@ -83,7 +85,8 @@ impl Refusal {
             Self::NotPublic(address, range) if !range.may_hold_credentials() => {
                 allow(format!("{}:{}", Peer::Address(*address), destination.port))
             }
-            Self::Request { methods, path: Some(path) } => {
+            // A rule without the parameters would not match, and they may be secret.
+            Self::Request { methods, path: Some(path) } if !path.ends_with(';') => {
                 let rule = format!("{methods} {host}{}", path.trim_end_matches('/'));
                 if rule.parse().is_ok_and(|rule: Rule| is_surely_beneath(path, &rule.path)) {
                     allow(rule)
