@@ -65,9 +65,13 @@ fn as_git_reads(content: &[u8]) -> Option<Vec<config::Entry>> {
 
 /// Whatever git accepts, we read as git does. What we write reads back unchanged.
 fn git_config(content: &[u8]) -> Option<()> {
-    let entries = config::from_bytes(content);
     let gits = str::from_utf8(content).ok().and_then(|_| as_git_reads(content))?;
-    assert_eq!(entries.as_ref(), Some(&gits));
+    // Older versions of git turn each blank inside a value into a space.
+    let spaced = |entries: &[config::Entry]| -> Vec<_> {
+        let value = |entry: &config::Entry| entry.value.replace(['\t', '\r'], " ");
+        entries.iter().map(|it| config::Entry { value: value(it), ..it.clone() }).collect()
+    };
+    assert_eq!(config::from_bytes(content).as_deref().map(spaced), Some(spaced(&gits)));
     let again = config::from_bytes(config::write(&gits).as_bytes()).expect("it reads back");
     // A NUL can make a key that has no other spelling.
     assert!(again == gits || content.contains(&0) && again.iter().all(|it| gits.contains(it)));

@@ -114,15 +114,17 @@ fn requests(bytes: &[u8]) -> Option<()> {
     complete(tokio::io::copy(&mut at_once.watch(bytes), &mut tokio::io::sink())).ok()?;
 
     let (position, start, served) = (Cell::new(0), Cell::new(0), RefCell::new(Vec::new()));
-    let service = service_fn(|request: Request<Incoming>| async {
+    let service = service_fn(|request: Request<Incoming>| {
         let head = bytes[start.get()..position.get()].to_ascii_lowercase();
         let has = |header: &str| memmem::find(&head, header.as_bytes()).is_some();
         let is_ambiguous =
             request.headers().contains_key(TRANSFER_ENCODING) && has("\ncontent-length:");
         served.borrow_mut().push((is_ambiguous, [&at_once, &slowly].map(Ambiguity::next_request)));
-        request.into_body().collect().await?;
-        start.set(position.get());
-        Ok::<_, hyper::Error>(Response::new(Empty::<Bytes>::new()))
+        async {
+            request.into_body().collect().await?;
+            start.set(position.get());
+            Ok::<_, hyper::Error>(Response::new(Empty::<Bytes>::new()))
+        }
     });
     let reader = slowly.watch(Trickle { bytes, position: &position });
     let client = TokioIo::new(tokio::io::join(reader, tokio::io::sink()));
