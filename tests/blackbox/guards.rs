@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         test!(what_the_host_adds_beneath_a_guard_is_left_alone),
         test!(nested_config_with_harmless_settings_is_left_alone),
         test!(config_that_is_set_aside_keeps_its_harmless_settings).in_guests(&[Root]),
+        test!(setting_disguised_by_a_nul_is_set_aside),
         test!(new_program_is_set_aside_even_if_it_reads_as_config),
         test!(new_settings_are_named),
         test!(new_hooks_are_set_aside).in_guests(&[User]),
@@ -290,6 +291,17 @@ fn config_that_is_set_aside_keeps_its_harmless_settings(world: &World) {
         world.write(&world.outside("private"), "[user]\nname = Private\n[core]\npager = less\n");
     world.dev().sh(&format!("ln -sf {private} {config}")).report().warned_of(SET_ASIDE);
     assert!(!world.exists(config));
+}
+
+fn setting_disguised_by_a_nul_is_set_aside(world: &World) {
+    world.repository("nested");
+    let plant = r#"printf '[core "pager\0"]\nbare = planted\n' >> nested/.git/config"#;
+    let pager = "git -C nested config --local --default none core.pager";
+    world.dev().sh(plant).report().warned_of(SET_ASIDE);
+    assert_eq!(world.on_host(pager), "none\n");
+
+    world.on_host(plant);
+    assert_eq!(world.on_host(pager), "planted\n");
 }
 
 fn new_program_is_set_aside_even_if_it_reads_as_config(world: &World) {
