@@ -3,6 +3,7 @@
 use std::{fmt, net::IpAddr, ops::RangeInclusive, str::FromStr};
 
 use ipnet::IpNet;
+use percent_encoding::percent_decode_str;
 
 use super::{
     peer::{Name, Peer, parse_address, parse_port, split_port},
@@ -161,7 +162,10 @@ fn parse_path(text: &str) -> Result<String> {
     // A path covers all that is beneath it anyway.
     while segments.pop_if(|last| matches!(*last, "*" | "**")).is_some() {}
     let is_odd = |segment: &&str| {
-        matches!(*segment, "." | "..") || segment.contains(|c: char| c == '\\' || c.is_control())
+        // Paths are matched decoded, where dots would leave a rule that denies with no effect.
+        let decoded = percent_decode_str(segment).decode_utf8_lossy();
+        decoded.split('/').any(|part| matches!(part, "." | ".."))
+            || segment.contains(|c: char| c == '\\' || c.is_control())
     };
     if let Some(odd) = segments.iter().copied().find(is_odd) {
         return Err(
