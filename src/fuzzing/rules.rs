@@ -122,7 +122,8 @@ fn compare(network: &Network, destination: &Destination, request: &Request) {
     let Ok(route) = judge.connection(destination) else {
         return assert!(is_denied || allowing.is_empty());
     };
-    assert!(!is_denied && !(is_list && allowing.is_empty()));
+    assert!(!is_denied);
+    assert!(!is_list || !allowing.is_empty());
     if let Peer::Name(name) = &destination.host {
         assert!(judge.query(name).is_ok());
     }
