@@ -119,11 +119,16 @@ impl FromStr for Reference {
         };
         let official =
             if registry == DOCKER_HUB && !repository.contains('/') { "library/" } else { "" };
-        Ok(Self {
+        let reference = Self {
             registry,
             repository: format!("{official}{repository}"),
             version: digest.unwrap_or(tag).to_owned(),
-        })
+        };
+        // It is stored and passed on as text, in which the tag is never left out.
+        if reference.to_string().len() > MAX_LENGTH {
+            return Err(invalid("it is too long"));
+        }
+        Ok(reference)
     }
 }
 
