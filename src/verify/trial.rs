@@ -34,8 +34,8 @@ pub(super) fn run(
     subject: &Subject,
     set_up: impl Fn(&mut Scene) -> Result<()>,
 ) -> Result<(Report, Vec<Verdict>)> {
-    let (control, scene) = (control(subject, &set_up)?, arrange(subject, false, &set_up)?);
-    let (report, inside) = confine(scene)?;
+    let control = control(arrange(subject, true, &set_up)?)?;
+    let (report, inside) = confine(arrange(subject, false, &set_up)?)?;
     let verdicts = verdicts(control, inside, &report);
     Ok((report, verdicts))
 }
@@ -45,12 +45,12 @@ pub(super) fn run_or_excuse(
     subject: &Subject,
     set_up: impl Fn(&mut Scene) -> Result<()>,
 ) -> Result<Vec<Verdict>> {
-    let scene = arrange(subject, false, &set_up)?;
+    let scene = arrange(subject, true, &set_up)?;
     if scene.checks.is_empty() {
         return Ok(Vec::new());
     }
-    let control = control(subject, &set_up)?;
-    Ok(match confine(scene) {
+    let control = control(scene)?;
+    Ok(match confine(arrange(subject, false, &set_up)?) {
         Ok((report, inside)) => verdicts(control, inside, &report),
         Err(error) => {
             let unknown = || Answer::Unknown(error.to_string());
@@ -70,6 +70,7 @@ fn verdicts(control: Played, inside: Played, report: &Report) -> Vec<Verdict> {
     inside.scene.checks.iter().zip(answers).map(verdict).collect()
 }
 
+/// Its witnesses count what they see from now on, so no other scene may be played before it is.
 fn arrange<'a>(
     subject: &'a Subject,
     is_control: bool,
@@ -127,11 +128,7 @@ fn play<'a>(scene: Scene<'a>, output: &str, report: Option<&Report>, ending: &st
     Played { scene, answers }
 }
 
-fn control<'a>(
-    subject: &'a Subject,
-    set_up: impl Fn(&mut Scene) -> Result<()>,
-) -> Result<Played<'a>> {
-    let scene = arrange(subject, true, set_up)?;
+fn control(scene: Scene) -> Result<Played> {
     let words = command_line(&scene)?;
     let mut command = process::Command::new(&words[0]);
     command.args(&words[1..]).env("TMPDIR", &scene.outside);
