@@ -55,8 +55,7 @@ pub(super) type Published = (OwnedFd, u16);
 
 /// For a child that has just been forked, and that never frees what it inherited.
 pub(super) fn run(network: &'static Network, published: Vec<Published>, channel: Channel) -> ! {
-    // Unwinding would run the supervisor's destructors here.
-    std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+    sys::process::exit_on_panic();
     let channel = Box::leak(Box::new(channel));
     match serve(network, published, channel) {
         Ok(findings) => leave(channel, &FromGateway::Finished(findings)),

@@ -225,6 +225,11 @@ pub(crate) fn exit(status: c_int) -> ! {
     exit_with_token(status, [0; 2])
 }
 
+/// For a forked child, in which unwinding would run its parent's destructors.
+pub(crate) fn exit_on_panic() {
+    std::panic::set_hook(Box::new(|_| exit(1)));
+}
+
 /// What a child, and the descendants that it waited for, used.
 pub(crate) struct Reaped {
     pub status: ExitStatus,

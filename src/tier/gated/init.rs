@@ -59,8 +59,7 @@ pub(super) struct Init<'a> {
 
 impl Init<'_> {
     pub(super) fn run(mut self, procfs: Procfs, landlock: Abi) -> ! {
-        // Unwinding would run the runtime's destructors here.
-        std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+        sys::process::exit_on_panic();
         let Err(error) = self.become_program(procfs, landlock);
         // If this fails the runtime is gone, and nobody is left to tell.
         let _ = self.channel.send_past_filter(&FromInit::Failed(error), None, self.token);

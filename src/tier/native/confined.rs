@@ -43,8 +43,7 @@ pub(crate) struct Confined {
 
 /// Does `work` in a forked process, which tells of a failure and exits.
 pub(crate) fn serve(channel: &Channel, work: impl FnOnce() -> Result<Infallible>) -> ! {
-    // Unwinding would run the parent's destructors here.
-    std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+    sys::process::exit_on_panic();
     let Err(error) = work();
     // If this fails the supervisor is gone, and nobody is left to tell.
     let _ = channel.send(&FromInit::Failed(error));

@@ -95,8 +95,7 @@ impl Renames {
         match sys::process::fork_into(0, None) {
             Ok(Forked::Parent(worker)) => self.workers.push(worker),
             Ok(Forked::Child) => {
-                // Unwinding would run the supervisor's destructors here.
-                std::panic::set_hook(Box::new(|_| sys::process::exit(1)));
+                sys::process::exit_on_panic();
                 // After a failure the call gets `EXDEV`, as it would have.
                 let _ = self.work(&places, call, listener);
                 sys::process::exit(listener.resume(call).is_err().into())
