@@ -1,6 +1,6 @@
 //! `agentbox policy`.
 
-use std::{ffi::OsString, fs};
+use std::ffi::OsString;
 
 use clap::Subcommand;
 use serde::Serialize;
@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::{learn::Learn, print};
 use crate::{
     error::{Error, Result},
-    host::Host,
+    host::{Host, lookup},
     policy::{self, Layers, Settings, file},
     seccomp,
     text::inert,
@@ -99,12 +99,8 @@ fn list(host: &Host, json: bool) -> Result<()> {
             source: "built-in".to_owned(),
         })
         .collect();
-    let mut own: Vec<_> = fs::read_dir(file::user_policies(host))
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
+    let mut own: Vec<_> =
+        lookup::entries(&file::user_policies(host)).map(|entry| entry.path()).collect();
     own.retain(|path| {
         path.extension().is_some_and(|extension| extension == "toml" || extension == "json")
     });

@@ -1,11 +1,8 @@
 //! The parts of the host's system that every sandbox sees.
 
-use std::{
-    fs,
-    path::{Path, PathBuf},
-};
+use std::path::{Path, PathBuf};
 
-use super::paths;
+use super::{lookup, paths};
 use crate::plan::{Bind, Mount, MountKind};
 
 /// Programs and libraries. On most systems all but the first are links into it.
@@ -52,7 +49,7 @@ const CPU_TOPOLOGY: &str = "/sys/devices/system/cpu";
 
 /// A read-only view of the host's programs, and of the configuration that they need.
 pub(crate) fn mounts() -> Vec<Mount> {
-    let jvms = fs::read_dir(JVM_DIR).into_iter().flatten().flatten().filter_map(|jvm| {
+    let jvms = lookup::entries(Path::new(JVM_DIR)).filter_map(|jvm| {
         let name = jvm.file_name().into_string().ok()?;
         let (product, _architecture) =
             name.rsplit_once('-').filter(|_| name.starts_with("java-"))?;

@@ -9,7 +9,7 @@ use std::{
 use super::unpack;
 use crate::{
     error::{Error, Result},
-    host::Host,
+    host::{Host, lookup},
 };
 
 const MODULE_DIRECTORIES: [&str; 2] = ["lib/modules", "usr/lib/modules"];
@@ -48,7 +48,7 @@ impl Source {
     /// The running kernel, or else the newest.
     fn in_tree(root: &Path) -> Option<Self> {
         let names = |dir: &str| {
-            let entries = fs::read_dir(root.join(dir)).into_iter().flatten().flatten();
+            let entries = lookup::entries(&root.join(dir));
             entries.filter_map(|entry| Some((entry.file_name().into_string().ok()?, entry.path())))
         };
         let in_boot = names("boot")

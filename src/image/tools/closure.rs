@@ -15,7 +15,7 @@ use super::{
 use crate::{
     error::{Error, Result},
     host::{
-        Host,
+        Host, lookup,
         paths::{self, is_under_any},
         programs,
         system::PROGRAM_DIRS,
@@ -60,8 +60,7 @@ fn expand(pattern: &Path) -> Vec<PathBuf> {
             if !wanted.contains(&b'*') {
                 return Some(dir.join(part)).filter(|path| path.exists()).into_iter().collect();
             }
-            let entries = fs::read_dir(dir).into_iter().flatten().flatten();
-            entries
+            lookup::entries(&dir)
                 .filter(|entry| matches_glob(entry.file_name().as_encoded_bytes(), wanted))
                 .map(|entry| entry.path())
                 .collect()

@@ -9,6 +9,8 @@ use std::{
 
 use elf::{ElfStream, abi, dynamic::DynamicTable, endian::AnyEndian, segment::ProgramHeader};
 
+use crate::host::lookup;
+
 /// More than any real segment or table of names that is read here.
 const MAX_READ: u64 = 64 << 20;
 
@@ -92,12 +94,8 @@ pub(crate) fn needs(path: &Path) -> Option<Needs> {
 
 /// The directories of `ld.so.conf`, and then the loader's own.
 pub(super) fn library_directories() -> Vec<PathBuf> {
-    let mut files: Vec<_> = fs::read_dir("/etc/ld.so.conf.d")
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.path())
-        .collect();
+    let mut files: Vec<_> =
+        lookup::entries(Path::new("/etc/ld.so.conf.d")).map(|entry| entry.path()).collect();
     files.sort();
     let texts: Vec<_> = files
         .iter()

@@ -19,6 +19,7 @@ use rustix::{
 
 use crate::{
     error::{Result, Step},
+    host::lookup,
     image::DISK_OWNER,
     sys,
     tier::{container, remote::agent},
@@ -119,7 +120,7 @@ fn mount_at(source: &CStr, kind: &CStr, place: &str, flags: MountFlags) -> io::R
 
 /// Loads each module of a directory, in the order of their names, and returns the first failure.
 fn load_modules(directory: &str) -> Result<()> {
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let entries = lookup::entries(Path::new(directory));
     let mut modules: Vec<_> = entries.map(|entry| entry.path()).collect();
     modules.sort();
     let load = |module: &Path| match finit_module(File::open(module)?, c"", 0) {
