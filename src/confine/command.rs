@@ -281,16 +281,16 @@ impl Command {
             return Ok(());
         }
         if sys::kernel::is_gvisor() {
-            return sys::security::load_filter(&self.plain_filter)
+            return sys::seccomp::load_filter(&self.plain_filter)
                 .map_err(failed("load the system call filter"));
         }
-        match sys::security::load_filter_with_listener(
+        match sys::seccomp::load_filter_with_listener(
             &self.notifying_filter,
             self.notifies_renames || self.fence.is_some(),
         ) {
             // Under `--ulimit nofile`, there may be no room for its descriptor either.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EBUSY | libc::EMFILE)) => {
-                sys::security::load_filter(&self.plain_filter)
+                sys::seccomp::load_filter(&self.plain_filter)
             }
             loaded => loaded.map(|fd| *listener = fd),
         }

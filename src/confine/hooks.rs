@@ -107,7 +107,7 @@ fn execute(
     }
     sys::process::end_with_us(&mut command);
     for filter in filters {
-        sys::security::filter_child(&mut command, filter.bytes.clone());
+        sys::seccomp::filter_child(&mut command, filter.bytes.clone());
     }
     let mut child = command
         .stdin(input)

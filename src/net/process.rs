@@ -129,7 +129,7 @@ fn confine() -> Result<()> {
     rustix::thread::set_name(c"agentbox-net").step("name the gateway")?;
     privileges::drop_remaining()?;
     rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
-    sys::security::load_filter(seccomp::GATEWAY).step("confine the gateway")
+    sys::seccomp::load_filter(seccomp::GATEWAY).step("confine the gateway")
 }
 
 async fn obey(

@@ -22,6 +22,7 @@ pub(crate) mod owner;
 pub(crate) mod past_filter;
 pub(crate) mod poll;
 pub(crate) mod process;
+pub(crate) mod seccomp;
 pub(crate) mod security;
 pub(crate) mod signal;
 pub(crate) mod trace;

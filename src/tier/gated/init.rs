@@ -136,7 +136,7 @@ impl Init<'_> {
     }
 
     fn load(&self, filter: &Loadable) -> io::Result<Option<OwnedFd>> {
-        sys::security::load_filter_with(&filter.bytes, filter.flags, self.token)
+        sys::seccomp::load_filter_with(&filter.bytes, filter.flags, self.token)
     }
 
     fn hand_over(&self, listener: Option<OwnedFd>) -> io::Result<()> {

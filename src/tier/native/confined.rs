@@ -127,7 +127,7 @@ impl Confined {
                 .at(self.terminal.as_ref().map(AsFd::as_fd));
             if !omits("seccomp") {
                 let filter = seccomp::for_reaper(duties).to_bytes();
-                sys::security::load_filter(&filter).step("confine the reaper")?;
+                sys::seccomp::load_filter(&filter).step("confine the reaper")?;
             }
             loop {
                 reaper.turn()?;

@@ -21,7 +21,7 @@ use crate::{
     seccomp::{self, Extras, Program},
     sys::{
         fs::open_exact,
-        security::{Listener, Notification},
+        seccomp::{Listener, Notification},
     },
 };
 

@@ -17,7 +17,7 @@ use crate::{
     plan::Plan,
     report::{Denial, DenialKind},
     seccomp::{self, names},
-    sys::security::{Listener, Notification},
+    sys::seccomp::{Listener, Notification},
 };
 
 /// A command that tries every socket family must not fill the supervisor's memory.

@@ -32,7 +32,7 @@ use crate::{
         self,
         in_root::InRoot,
         process::{Child, Forked, exits_within},
-        security::{Listener, Notification},
+        seccomp::{Listener, Notification},
     },
 };
 
