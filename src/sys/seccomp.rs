@@ -130,3 +130,8 @@ fn unless_withdrawn<T>(result: io::Result<T>) -> io::Result<Option<T>> {
         other => other.map(Some),
     }
 }
+
+/// An argument of a system call, as the kernel reads an `int`.
+pub(crate) fn int(argument: u64) -> i32 {
+    u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default().cast_signed()
+}

@@ -21,7 +21,7 @@ use crate::{
     seccomp::{self, Extras, Program},
     sys::{
         fs::open_exact,
-        seccomp::{Listener, Notification},
+        seccomp::{Listener, Notification, int},
     },
 };
 
@@ -177,9 +177,4 @@ enum Target {
     Process(i32),
     Group(u32),
     OwnGroup,
-}
-
-/// An argument as the kernel reads an `int`.
-pub(super) fn int(argument: u64) -> i32 {
-    u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default().cast_signed()
 }

@@ -20,7 +20,7 @@ use rustix::{
     io::Errno,
 };
 
-use super::mediator::int;
+use crate::sys::seccomp::int;
 
 const PATH_MAX: usize = 4096;
 const XATTR_SIZE_MAX: usize = 1 << 16;

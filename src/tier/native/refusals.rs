@@ -17,7 +17,7 @@ use crate::{
     plan::Plan,
     report::{Denial, DenialKind},
     seccomp::{self, names},
-    sys::seccomp::{Listener, Notification},
+    sys::seccomp::{Listener, Notification, int},
 };
 
 /// A command that tries every socket family must not fill the supervisor's memory.
@@ -99,13 +99,10 @@ impl Refusals {
 
     /// Calls that libraries make on the off chance, and go on without.
     fn is_harmless_probe(&self, name: &str, call: &Notification) -> bool {
-        let [first, _, third, ..] = call.arguments.map(low_half);
+        let [first, _, third, ..] = call.arguments.map(int);
         match name {
             "sched_setaffinity" => self.has_fixed_affinity,
-            "socket" => {
-                (first, third)
-                    == (libc::AF_NETLINK.cast_unsigned(), libc::NETLINK_AUDIT.cast_unsigned())
-            }
+            "socket" => (first, third) == (libc::AF_NETLINK, libc::NETLINK_AUDIT),
             _ => false,
         }
     }
@@ -127,15 +124,11 @@ impl Refusals {
     }
 }
 
-fn low_half(argument: u64) -> u32 {
-    u32::try_from(argument & u64::from(u32::MAX)).unwrap_or_default()
-}
-
 /// The call, with its first argument where the allow-list goes by that.
 fn target(name: String, call: &Notification) -> String {
     match name.as_str() {
         "socket" | "socketpair" | "personality" => {
-            format!("{name}:{}", low_half(call.arguments[0]))
+            format!("{name}:{}", int(call.arguments[0]).cast_unsigned())
         }
         _ => name,
     }

@@ -32,7 +32,7 @@ use crate::{
         self,
         in_root::InRoot,
         process::{Child, Forked, exits_within},
-        seccomp::{Listener, Notification},
+        seccomp::{Listener, Notification, int},
     },
 };
 
@@ -180,7 +180,7 @@ fn argument(thread: u32, prefix: &Path, dir: u64, address: u64) -> Option<PathBu
         return None;
     }
     let path = Path::new(OsStr::from_bytes(&text));
-    let start = match u32::try_from(dir & u64::from(u32::MAX)).ok()?.cast_signed() {
+    let start = match int(dir) {
         _ if path.is_absolute() => return Some(path.to_owned()),
         libc::AT_FDCWD => "cwd".to_owned(),
         descriptor => format!("fd/{descriptor}"),

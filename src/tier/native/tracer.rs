@@ -20,6 +20,7 @@ use crate::{
     seccomp::names,
     sys::{
         self,
+        seccomp::int,
         trace::{CallStop, Request, call_stop, read_path, request},
     },
 };
@@ -188,10 +189,6 @@ impl Tracer {
                 || writes && self.private_home.place_of(&path).is_some()
         })
     }
-}
-
-fn int(argument: u64) -> i32 {
-    i32::from_le_bytes(*argument.to_le_bytes().first_chunk().unwrap_or(&[0; 4]))
 }
 
 fn intent((_, path, usage): Operand, arguments: [u64; 6]) -> Intent {
