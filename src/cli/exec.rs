@@ -162,9 +162,7 @@ impl Run {
         output.no_tty = !output.tty;
         let options = image.to_string_lossy().parse().and_then(|image| options.on_image(image));
         if !output.interactive {
-            File::open("/dev/null")
-                .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
-                .step("close stdin")?;
+            close_stdin()?;
         }
         output.answer(|output, host| output.launch(options?, words, host))
     }
@@ -275,4 +273,10 @@ pub(super) fn dry_run(mut layers: Layers, args: Vec<OsString>, host: &Host) -> R
     let plan = policy::plan(layers, args, host)?;
     seccomp::for_command(&plan.seccomp, &seccomp::Extras::default())?;
     print::pretty_json(&plan)
+}
+
+pub(super) fn close_stdin() -> Result<()> {
+    File::open("/dev/null")
+        .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
+        .step("close stdin")
 }

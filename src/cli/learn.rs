@@ -1,11 +1,11 @@
 //! `agentbox policy learn`: runs a command again and again, each time with the fixes of the last.
 
-use std::{collections::BTreeMap, ffi::OsString, fs::File, io::Write, path::PathBuf};
+use std::{collections::BTreeMap, ffi::OsString, io::Write, path::PathBuf};
 
 use clap::{Args, Parser};
 
 use super::{
-    exec::CommandLine,
+    exec::{CommandLine, close_stdin},
     options::{Options, hidden},
     policy::to_toml,
     print,
@@ -72,9 +72,7 @@ impl Learn {
         crate::image::attach(&mut base, host)?;
         let mut learner =
             Learner { host, base, args, learned: Settings::default(), doublings: BTreeMap::new() };
-        File::open("/dev/null")
-            .and_then(|null| Ok(rustix::stdio::dup2_stdin(null)?))
-            .step("close stdin")?;
+        close_stdin()?;
         let last = learner.rehearse_until_settled()?;
 
         let mut policy = flags.under(learner.learned);
