@@ -408,6 +408,13 @@ pub(crate) struct Seccomp {
     pub allow: Vec<AllowedCall>,
 }
 
+impl Seccomp {
+    /// As a result's `enforced` names it.
+    pub(crate) fn name(&self) -> &'static str {
+        if self.profile.is_some() { "profile" } else { "default" }
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct AllowedCall {
     pub name: String,

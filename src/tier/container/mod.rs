@@ -100,7 +100,7 @@ pub(super) fn enforced(
         memory,
         cpu,
         pids,
-        seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" }.to_owned(),
+        seccomp: plan.seccomp.name().to_owned(),
         landlock_abi: landlock.0,
         network: plan.network.level.to_string(),
         gateway: None,

@@ -55,12 +55,11 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
         Some(jailer) => jail::launch(outer, jailer, &berth, console, last),
         None => container::launch(outer, console, last),
     }?;
-    let is_profiled = plan.seccomp.profile.is_some();
     let level = plan.network.level.to_string();
     let boundary = MicroVm {
         unopened: Some((berth, boot)),
         is_jailed: vmm.jailer.is_some(),
-        is_profiled,
+        seccomp: plan.seccomp.name(),
         level,
     };
     let machine = Machine::new(runtime, boundary, log);
@@ -80,7 +79,7 @@ struct MicroVm {
     /// The files that must stay until the VMM has opened them.
     unopened: Option<(Berth, Boot)>,
     is_jailed: bool,
-    is_profiled: bool,
+    seccomp: &'static str,
     level: String,
 }
 
@@ -105,7 +104,7 @@ impl Boundary for MicroVm {
             memory: "microvm".into(),
             cpu: "microvm".into(),
             pids: "guest".into(),
-            seccomp: if self.is_profiled { "profile" } else { "default" }.into(),
+            seccomp: self.seccomp.into(),
             landlock_abi: inner.map_or(0, |inner| inner.landlock_abi),
             network: self.level.clone(),
             gateway: inner.and_then(|inner| inner.gateway.clone()).filter(is_known),

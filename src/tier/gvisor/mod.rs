@@ -61,7 +61,7 @@ pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<remot
     let gvisor = Gvisor {
         gateway: Door::Proxy.mechanism().filter(|_| needs_variables),
         runtime: runsc.describe(bundle.reach),
-        seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" },
+        seccomp: plan.seccomp.name(),
         host_sockets: if bundle.reach.sockets { "mounts" } else { "gvisor" },
     };
 

@@ -149,7 +149,7 @@ fn enforced(plan: &Plan, limiter: &Limiter, landlock: Abi, role: Role) -> Enforc
         memory: limiter.mechanism(Controller::Memory).to_owned(),
         cpu: limiter.mechanism(Controller::Cpu).to_owned(),
         pids: limiter.cgroups.mechanism(Controller::Pids).unwrap_or("watch").to_owned(),
-        seccomp: if plan.seccomp.profile.is_some() { "profile" } else { "default" }.to_owned(),
+        seccomp: plan.seccomp.name().to_owned(),
         landlock_abi: landlock.0,
         network: plan.network.level.to_string(),
         gateway: None,
