@@ -80,7 +80,7 @@ fn can_hold_a_build(dir: &str) -> bool {
     })
 }
 
-fn is_writable(dir: &Path) -> bool {
+pub(crate) fn is_writable(dir: &Path) -> bool {
     rustix::fs::access(dir, rustix::fs::Access::WRITE_OK).is_ok()
 }
 

@@ -199,10 +199,6 @@ impl Cgroups {
     }
 }
 
-fn is_writable(path: &Path) -> bool {
-    rustix::fs::access(path, rustix::fs::Access::WRITE_OK).is_ok()
-}
-
 /// For a kernel that does not account swap.
 fn warn_of_unlimited_swap(warnings: &mut Vec<String>) {
     if rustix::system::sysinfo().totalswap > 0 {

@@ -15,10 +15,10 @@ use rustix::{
     fs::OFlags,
 };
 
-use super::{Controller, Counters, MOUNT_POINT, is_writable, warn_of_unlimited_swap};
+use super::{Controller, Counters, MOUNT_POINT, warn_of_unlimited_swap};
 use crate::{
     error::{Result, Step},
-    host::paths,
+    host::{dirs::is_writable, paths},
     plan::{Cpus, Limits},
     sys::fs::{field, open_beneath, read_from_start, write_beneath},
 };

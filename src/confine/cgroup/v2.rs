@@ -10,9 +10,10 @@ use std::{
 
 use rustix::fs::OFlags;
 
-use super::{Controller, Counters, MOUNT_POINT, is_writable, warn_of_unlimited_swap};
+use super::{Controller, Counters, MOUNT_POINT, warn_of_unlimited_swap};
 use crate::{
     error::{Result, Step},
+    host::dirs::is_writable,
     plan::{Cpus, Limits},
     sys::fs::{field, open_beneath, open_exact, read_beneath, read_from_start, write_beneath},
 };

@@ -19,11 +19,11 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use self::owner::{Claim, Owner};
-use super::{MOUNT_POINT, is_writable, scope::Scope};
+use super::{MOUNT_POINT, scope::Scope};
 use crate::{
     confine::procfs::Procfs,
     error::{Error, Result, Step},
-    host::{lookup, paths},
+    host::{dirs::is_writable, lookup, paths},
     plan::resources::{Allotment, Resources},
     sys::fs::open_exact,
 };
