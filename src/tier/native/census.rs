@@ -1,15 +1,14 @@
-//! Takes stock of a sandbox that has no `/proc` and no tmpfs of its own.
+//! Finds the processes of a sandbox that has no `/proc` of its own.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     io,
     os::fd::OwnedFd,
-    path::{Path, PathBuf},
 };
 
-use rustix::fs::{AtFlags, Dir, FileType, OFlags, statat};
+use rustix::fs::{Dir, OFlags};
 
-use crate::sys::fs::{open_beneath, open_exact, read_beneath};
+use crate::sys::fs::{open_beneath, read_beneath};
 
 /// A process's parent and its group.
 pub(super) fn relations(proc: &OwnedFd, pid: u32) -> Option<(u32, u32)> {
@@ -60,31 +59,4 @@ impl Census {
         self.strangers = strangers;
         Ok(members.into_iter().skip(1).map(|(pid, _)| pid).collect())
     }
-}
-
-/// The bytes that a directory's tree takes on disk, counted until they pass `limit`.
-pub(super) fn disk_usage(root: &Path, limit: u64) -> u64 {
-    /// So that empty files are not free.
-    const BYTES_PER_ENTRY: u64 = 512;
-    let Ok(root) = open_exact(root) else { return 0 };
-    let mut total = 0;
-    let mut pending = vec![PathBuf::from(".")];
-    // The command is at work in there, so whatever cannot be read counts as nothing.
-    while let Some(path) = pending.pop().filter(|_| total <= limit) {
-        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW;
-        let Ok(dir) = open_beneath(&root, &path, flags) else { continue };
-        for entry in Dir::read_from(&dir).into_iter().flatten().flatten() {
-            let name = entry.file_name();
-            if [c".", c".."].contains(&name) {
-                continue;
-            }
-            let Ok(stat) = statat(&dir, name, AtFlags::SYMLINK_NOFOLLOW) else { continue };
-            total += BYTES_PER_ENTRY + stat.st_blocks.cast_unsigned() * 512;
-            if FileType::from_raw_mode(stat.st_mode) == FileType::Directory {
-                let name = std::os::unix::ffi::OsStrExt::from_bytes(name.to_bytes());
-                pending.push(path.join::<&std::ffi::OsStr>(name));
-            }
-        }
-    }
-    total
 }

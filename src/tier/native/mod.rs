@@ -8,6 +8,7 @@ mod census;
 pub(super) mod config_locks;
 pub(super) mod confined;
 pub(super) mod descendants;
+mod disk_usage;
 mod job;
 mod lift;
 pub(super) mod limits;

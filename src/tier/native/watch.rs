@@ -13,7 +13,8 @@ use std::{
 use rustix::fs::{AtFlags, fstatfs, statat};
 
 use super::{
-    census::{Census, disk_usage},
+    census::Census,
+    disk_usage::disk_usage,
     limits::Limiter,
     memory::{self, Meter},
 };
