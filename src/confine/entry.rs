@@ -1,7 +1,7 @@
-//! The one routine by which a process enters its confinement, whoever launched it.
+//! The one routine by which a process enters a container, whoever launched it.
 //!
-//! `agentbox exec`, an OCI container and a process that joins one all take these steps in this
-//! order. The filter follows, with `execve`, in [`super::command`].
+//! The container tier, the jail of runsc and an OCI container's processes all take these steps in
+//! this order. The filter follows, with `execve`, in [`super::command`].
 
 use nix::sys::signal::SigSet;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior, setsid};
