@@ -97,7 +97,7 @@ pub(crate) fn read_untrusted(path: &Path, limit: u64) -> Option<Vec<u8>> {
         lookup::noted(path, openat2(CWD, path, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS))
             .ok()?,
     );
-    let mut content = Vec::new();
+    let mut content = Vec::with_capacity(4096);
     lookup::noted(path, file.take(limit).read_to_end(&mut content)).ok().map(|_| content)
 }
 

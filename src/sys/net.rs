@@ -16,7 +16,10 @@ use rustix::{
     ioctl::{Opcode, Setter, ioctl},
     net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::Pid,
-    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
+    thread::{
+        LinkNameSpaceType, UnshareFlags, move_into_link_name_space, sched_getaffinity,
+        sched_getcpu, sched_setaffinity, unshare_unsafe,
+    },
 };
 
 use super::{check, process};
@@ -60,7 +63,10 @@ impl PendingNetwork {
         // but that and one atomic: it does not allocate, and rustix uses no `errno`.
         let pid =
             check(unsafe { libc::clone(helper, top, flags, (&raw mut shared.result).cast()) })?;
-        Ok(Self { helper: Pid::from_raw(pid).ok_or(Errno::INVAL)?, shared })
+        let helper = Pid::from_raw(pid).ok_or(Errno::INVAL)?;
+        // With no other core, or no right to choose one, it only takes longer.
+        let _ = keep_off_our_core(helper);
+        Ok(Self { helper, shared })
     }
 
     /// Moves this process into the namespace, whose loopback interface is up.
@@ -76,6 +82,14 @@ impl PendingNetwork {
             unsafe { OwnedFd::from_raw_fd(check(libc::ioctl(socket.as_raw_fd(), GET_NAMESPACE))?) };
         Ok(move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network))?)
     }
+}
+
+/// The supervisor is still running when the helper is born, so on a small machine the scheduler sees
+/// no idle core, and would have the helper take turns with us.
+fn keep_off_our_core(helper: Pid) -> Result<(), Errno> {
+    let mut others = sched_getaffinity(None)?;
+    others.unset(sched_getcpu());
+    sched_setaffinity(Some(helper), &others)
 }
 
 fn make() -> Result<OwnedFd, Errno> {

@@ -177,19 +177,30 @@ impl Cgroups {
     pub(crate) fn tasks(&self) -> io::Result<Option<u32>> {
         let count =
             |dir| read_beneath(dir, "pids.current")?.trim().parse().map_err(io::Error::other);
-        self.pids_dir()?.map(count).transpose()
+        self.dir_of(Controller::Pids)?.map(count).transpose()
+    }
+
+    /// The memory that is charged to the sandbox now. `None` if no cgroup counts it.
+    pub(crate) fn memory_in_use(&self) -> io::Result<Option<u64>> {
+        let file = if self.v1.has(Controller::Memory) {
+            "memory.usage_in_bytes"
+        } else {
+            "memory.current"
+        };
+        let count = |dir| read_beneath(dir, file)?.trim().parse().map_err(io::Error::other);
+        self.dir_of(Controller::Memory)?.map(count).transpose()
     }
 
     /// Changes the limit on them, which does not count the reaper.
     pub(crate) fn limit_pids(&self, pids: u32) -> io::Result<()> {
-        self.pids_dir()?
+        self.dir_of(Controller::Pids)?
             .map_or(Ok(()), |dir| write_beneath(dir, "pids.max", &(pids + 1).to_string()))
     }
 
-    fn pids_dir(&self) -> io::Result<Option<OwnedFd>> {
-        match self.v2.as_ref().filter(|group| group.has(Controller::Pids)) {
+    fn dir_of(&self, controller: Controller) -> io::Result<Option<OwnedFd>> {
+        match self.v2.as_ref().filter(|group| group.has(controller)) {
             Some(group) => group.dir().try_clone_to_owned().map(Some),
-            None => Ok(self.v1.dir(Controller::Pids).map(open_exact).transpose()?),
+            None => Ok(self.v1.dir(controller).map(open_exact).transpose()?),
         }
     }
 

@@ -240,6 +240,10 @@ impl<'a> Running<'a> {
         // Moving a file away, and making another in its place, detaches nothing and sounds no alarm.
         self.check_mounts()?;
         let is_over = self.watch.sample().step("measure the sandbox")?;
+        // Guards and masks, and the audit of what is writable, are looked after at each tick.
+        if self.sentry.is_none() && self.plan.audit.roots.is_empty() {
+            self.watch.doze(&self.limiter).step("measure the sandbox")?;
+        }
         if self.watch.has_overrun() {
             let has_command =
                 |call: &&Option<CallId>| call.is_some() || self.plan.lifetime.is_none();

@@ -1,6 +1,7 @@
 //! Finds hidden files where no mask was planned: those that the host has made or moved since.
 
 use std::{
+    collections::{BTreeMap, BTreeSet},
     fs,
     os::fd::{AsRawFd, OwnedFd},
     path::{Path, PathBuf},
@@ -13,7 +14,7 @@ use crate::{
 };
 
 pub(super) struct Strays<'a> {
-    plan: &'a Plan,
+    mounts: Index<'a>,
     /// The host paths that are to be hidden, whether or not they exist.
     names: Vec<PathBuf>,
     /// What has been seen at those beneath an overlay. A mask there is on the overlay's own entry,
@@ -23,41 +24,42 @@ pub(super) struct Strays<'a> {
 
 impl<'a> Strays<'a> {
     pub(super) fn new(plan: &'a Plan) -> Self {
+        let mounts = Index::of(plan);
         let masks = plan.mounts.iter().filter(|mount| matches!(mount.kind, MountKind::Mask));
         let masked = masks.filter_map(|mask| {
-            let above = provider(plan, mask.target.parent()?)?;
+            let above = mounts.provider(mask.target.parent()?)?;
             let bind = above.as_bind().filter(|bind| is_overlay(bind))?;
             Some(rebase(&mask.target, &above.target, &bind.source))
         });
         let through_volumes = plan.hidden.iter().filter_map(|path| {
             let inside = paths::normalise(path);
-            let above = provider(plan, inside.parent()?)?;
+            let above = mounts.provider(inside.parent()?)?;
             Some(rebase(&inside, &above.target, &above.as_bind()?.source))
         });
         let mut names: Vec<_> =
             masked.chain(through_volumes).chain(plan.hidden.iter().cloned()).collect();
         names.sort();
         names.dedup();
-        let mut strays = Self { plan, names, held: Vec::new() };
+        let mut strays = Self { mounts, names, held: Vec::new() };
         strays.find();
         strays
     }
 
     /// The paths inside at which hidden files lie now, apart from the plan's own masks.
     pub(super) fn find(&mut self) -> Vec<PathBuf> {
-        let mut on_host = Vec::new();
-        self.held.retain(|file| whereabouts(file).map(|path| on_host.push(path)).is_some());
+        let mut on_host = BTreeSet::new();
+        self.held.retain(|file| whereabouts(file).map(|path| on_host.insert(path)).is_some());
         for path in self.names.iter().filter_map(|name| paths::real(name).ok()) {
             if on_host.contains(&path) {
                 continue;
             }
-            if binds_over(self.plan, &path).any(|(_, bind)| is_overlay(bind)) {
+            if self.mounts.binds_over(&path).any(|(_, bind)| is_overlay(bind)) {
                 // If it has gone again, there is nothing to follow.
                 self.held.extend(sys::fs::open_exact(&path));
             }
-            on_host.push(path);
+            on_host.insert(path);
         }
-        on_host.iter().flat_map(|path| appearances(self.plan, path)).collect()
+        on_host.iter().flat_map(|path| self.mounts.appearances(path)).collect()
     }
 }
 
@@ -72,23 +74,38 @@ fn whereabouts(file: &OwnedFd) -> Option<PathBuf> {
     (!is_marked || path.exists()).then_some(path)
 }
 
-/// The mount that decides what is at `inside`.
-fn provider<'a>(plan: &'a Plan, inside: &Path) -> Option<&'a Mount> {
-    let over = plan.mounts.iter().filter(|mount| {
-        inside.starts_with(&mount.target) && !matches!(mount.kind, MountKind::Symlink { .. })
-    });
-    over.max_by_key(|mount| mount.target.as_os_str().len())
+/// A plan's mounts by path, so that a look-up does not grow with their number.
+struct Index<'a> {
+    by_target: BTreeMap<&'a Path, &'a Mount>,
+    by_source: BTreeMap<&'a Path, Vec<(&'a Path, &'a Bind)>>,
 }
 
-fn binds_over<'a>(plan: &'a Plan, path: &'a Path) -> impl Iterator<Item = (&'a Path, &'a Bind)> {
-    let binds = plan.mounts.iter().filter_map(|mount| Some((&*mount.target, mount.as_bind()?)));
-    binds.filter(move |(_, bind)| path.starts_with(&bind.source))
-}
+impl<'a> Index<'a> {
+    fn of(plan: &'a Plan) -> Self {
+        let mounts = plan.mounts.iter().filter(|it| !matches!(it.kind, MountKind::Symlink { .. }));
+        let by_target = mounts.map(|mount| (&*mount.target, mount)).collect();
+        let mut by_source = BTreeMap::<_, Vec<_>>::new();
+        for (target, bind) in plan.mounts.iter().filter_map(|it| Some((&it.target, it.as_bind()?)))
+        {
+            by_source.entry(&*bind.source).or_default().push((&**target, bind));
+        }
+        Self { by_target, by_source }
+    }
 
-/// Every place inside at which a bind shows the host's `path`.
-fn appearances<'a>(plan: &'a Plan, path: &'a Path) -> impl Iterator<Item = PathBuf> {
-    binds_over(plan, path).filter_map(move |(target, bind)| {
-        let inside = rebase(path, &bind.source, target);
-        (provider(plan, &inside)?.target == target).then_some(inside)
-    })
+    /// The mount that decides what is at `inside`.
+    fn provider(&self, inside: &Path) -> Option<&'a Mount> {
+        inside.ancestors().find_map(|dir| self.by_target.get(dir).copied())
+    }
+
+    fn binds_over(&self, path: &Path) -> impl Iterator<Item = (&'a Path, &'a Bind)> {
+        path.ancestors().filter_map(|dir| self.by_source.get(dir)).flatten().copied()
+    }
+
+    /// Every place inside at which a bind shows the host's `path`.
+    fn appearances(&self, path: &Path) -> impl Iterator<Item = PathBuf> {
+        self.binds_over(path).filter_map(move |(target, bind)| {
+            let inside = rebase(path, &bind.source, target);
+            (self.provider(&inside)?.target == target).then_some(inside)
+        })
+    }
 }

@@ -29,6 +29,7 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(4);
 /// That sample looks at each of the host's processes, which a short run should not wait for.
 const FIRST_INTERVAL_ON_HOST: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
+const INTERVAL_WHEN_IDLE: Duration = Duration::from_millis(250);
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(250);
 
 /// About as fast as a few cores can fill fresh pages.
@@ -115,6 +116,8 @@ pub(super) struct Watch<'a> {
     memory: Option<Gauge>,
     tasks: Option<Gauge>,
     interval: Duration,
+    /// What a cgroup counted at the last quiet sample.
+    last_charge: Option<u64>,
     next: Option<Instant>,
 }
 
@@ -131,6 +134,7 @@ impl<'a> Watch<'a> {
                 .then(|| Gauge::new(plan.limits.memory.bytes())),
             tasks: limiter.is_weak(Controller::Pids).then(|| Gauge::new(limiter.pids().into())),
             interval: FIRST_INTERVAL,
+            last_charge: None,
             next: None,
         }
     }
@@ -250,6 +254,19 @@ impl<'a> Watch<'a> {
         );
         self.interval = self.interval.max(SHORTEST_INTERVAL);
         Ok(is_over)
+    }
+
+    /// Puts off the next sample if the sandbox is idle, and no limit depends on samples. Hundreds of
+    /// idle sandboxes would otherwise keep a core busy.
+    pub(super) fn doze(&mut self, limiter: &Limiter) -> io::Result<()> {
+        let holds_a_limit = self.memory.is_some() || self.tasks.is_some() || self.on_host.is_some();
+        if !holds_a_limit && self.interval == LONGEST_INTERVAL {
+            let charge = limiter.cgroups.memory_in_use()?;
+            if std::mem::replace(&mut self.last_charge, charge) == charge && charge.is_some() {
+                self.next = self.next.map(|_| Instant::now() + INTERVAL_WHEN_IDLE);
+            }
+        }
+        Ok(())
     }
 
     /// For when the command has gone, and may have filled scratch space since the last sample.

@@ -73,6 +73,8 @@ fn can_fail(call: c_long, arguments: [u64; 6]) -> bool {
         // Asking for a limit, and for the seed of a hash table.
         libc::SYS_prlimit64 => arguments[2] != 0,
         libc::SYS_getrandom => arguments[2] == 0,
+        // For another process, that is only a hint.
+        libc::SYS_sched_setaffinity => arguments[0] == 0,
         // A debug build asks whether each descriptor that it closes is open.
         libc::SYS_fcntl => arguments[1] != u64::from(libc::F_GETFD.cast_unsigned()),
         // It drops some forty capabilities alike.

@@ -109,7 +109,11 @@ fn measure_idle(account: &Account, rounds: usize) -> Result<()> {
             println!(
                 "  supervisor and reaper, in MiB: {alone:.2} alone, {among_many:.2} among {IDLE}"
             );
-            println!("  target: under {MOST_MEBIBYTES} MiB: {}", verdict(alone < MOST_MEBIBYTES));
+            println!(
+                "  target: each under {MOST_MEBIBYTES} MiB: {} among {IDLE}, {} alone",
+                verdict(among_many < MOST_MEBIBYTES),
+                verdict(alone < MOST_MEBIBYTES)
+            );
         }
         None => println!("  memory: not measured; run the benchmark as root"),
     }
