@@ -181,7 +181,7 @@ fn is_directory(entry: &DirEntry) -> bool {
     entry.file_type().is_ok_and(|kind| kind.is_dir())
 }
 
-fn has_secret_name(path: &Path) -> bool {
+pub(crate) fn has_secret_name(path: &Path) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let is_listed = FILE_NAMES.contains(&&*name)
         || NAME_STARTS.iter().any(|start| name.starts_with(start))

@@ -17,26 +17,15 @@ use crate::{
     host::{
         Host, lookup,
         paths::{self, is_under_any},
-        programs,
+        programs, secrets,
         system::PROGRAM_DIRS,
     },
     image::pack,
     text::matches_glob,
 };
 
-/// What lies beside a toolchain, and often holds a token or a key.
-const NEVER_COPIED: [&str; 10] = [
-    "npmrc",
-    ".npmrc",
-    "pip.conf",
-    ".env",
-    ".env.*",
-    ".netrc",
-    ".git",
-    "id_rsa",
-    "id_ecdsa",
-    "id_ed25519",
-];
+/// What often holds a token, besides the files that are named like secrets.
+const NEVER_COPIED: [&str; 4] = ["npmrc", ".env", ".env.*", ".git"];
 
 /// Where a link in a directory of data may lead, besides the directory's own prefix.
 const SYSTEM_DATA: &[&str] = &["/etc"];
@@ -216,6 +205,7 @@ impl<'a> Closure<'a> {
         let is_wanted = |path: &Path, meta: &fs::Metadata| {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             is_public(meta)
+                && !secrets::has_secret_name(path)
                 && !except
                     .iter()
                     .chain(&NEVER_COPIED)

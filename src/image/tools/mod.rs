@@ -28,7 +28,7 @@ use crate::{
 };
 
 /// Changes whenever the same tools would make another root.
-const BUILDER_VERSION: u32 = 1;
+const BUILDER_VERSION: u32 = 2;
 
 #[rustfmt::skip]
 const COREUTILS: [&str; 52] = [
