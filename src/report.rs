@@ -109,11 +109,12 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Enforced {
-    /// `cgroup-v2`, `cgroup-v1`, or `watch`: the supervisor samples real use.
+    /// `cgroup-v2`, `cgroup-v1`, `watch`: the supervisor samples real use, or `microvm`.
     pub memory: String,
-    /// `cgroup-v2`, `cgroup-v1`, or `affinity`: the command is bound to whole cores.
+    /// `cgroup-v2`, `cgroup-v1`, `affinity`: the command is bound to whole cores, or `microvm`.
     pub cpu: String,
-    /// `cgroup-v2`, `cgroup-v1`, `rlimit`: the user namespace's `RLIMIT_NPROC`, or `watch`.
+    /// `cgroup-v2`, `cgroup-v1`, `rlimit`: the user namespace's `RLIMIT_NPROC`, `watch`, or a
+    /// microVM's `guest`.
     pub pids: String,
     /// `default`, or `profile` for a user's profile on top of the fixed floor.
     pub seccomp: String,
@@ -128,7 +129,8 @@ pub struct Enforced {
     pub user: String,
     /// What keeps the host's Unix sockets out of reach: `landlock`, or only `mounts`, in which
     /// case a socket beneath a granted directory can be reached. On the process tier, `seccomp`
-    /// means that no Unix socket can be made but a connected pair.
+    /// means that no Unix socket can be made but a connected pair. On the tiers with a kernel of
+    /// their own, it can be `gvisor` or `microvm`.
     pub host_sockets: String,
     /// On a tier with a kernel of its own, what runs that kernel, and how.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,4 +1,5 @@
-//! What a plan holds beyond a sandbox's needs, when it comes from an OCI bundle.
+//! What a plan holds beyond a container-tier sandbox's needs: an OCI bundle's settings, and the
+//! process tier's scratch directory.
 //!
 //! Types that the runtime specification gives the same shape are read straight from `config.json`.
 

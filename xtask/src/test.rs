@@ -38,7 +38,7 @@ pub struct Options {
 pub fn fetch(workspace: &Workspace) -> Result<()> {
     setup::ensure(&[Set::Build, Set::Test, Set::Python, Set::Guest])?;
     python::tools(workspace)?;
-    is_root().then(engines::obtain).transpose()?;
+    (is_root() && apt::is_available()).then(engines::obtain).transpose()?;
     guest::fetch()?;
     match aarch64::prepare(workspace) {
         // `test` will say so.

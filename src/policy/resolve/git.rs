@@ -126,7 +126,7 @@ impl Builder<'_> {
         }
     }
 
-    fn is_controlled(&self, path: &Path) -> bool {
+    pub(super) fn is_controlled(&self, path: &Path) -> bool {
         self.controlled.iter().any(|dir| path.starts_with(dir))
     }
 

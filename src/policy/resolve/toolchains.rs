@@ -35,10 +35,8 @@ impl Builder<'_> {
     pub(super) fn find_implied(&self, path: &Path) -> Option<Resolved> {
         // Most of these do not exist, and one look-up says so.
         let found = path.exists().then(|| grant::find_source(path, Access::ReadOnly).ok())??;
-        let is_controlled =
-            |path: &PathBuf| self.controlled.iter().any(|dir| path.starts_with(dir));
-        let is_refused = is_controlled(&found.path)
-            || found.links.iter().any(is_controlled)
+        let is_refused = self.is_controlled(&found.path)
+            || found.links.iter().any(|link| self.is_controlled(link))
             || self.controlled.iter().any(|dir| dir.starts_with(&found.path))
             || grant::check_links(&found, Access::ReadOnly, &[], self.host).is_err()
             || grant::unfit_as_workspace(&found.path, self.host, &self.secrets).is_some();
