@@ -142,6 +142,12 @@ impl Channel {
             == Ok(1)
     }
 
+    /// Waits for the next message or the end, and says whether the peer has left some of ours unread.
+    pub(crate) fn is_reset(&self) -> bool {
+        retry_on_intr(|| rustix::net::recv(&self.0, &mut [0], RecvFlags::PEEK))
+            == Err(Errno::CONNRESET)
+    }
+
     /// Lets an asynchronous runtime wait for messages. The channel itself stays blocking.
     pub(crate) fn watch(&self) -> io::Result<AsyncFd<OwnedFd>> {
         let copy = self.0.as_fd().try_clone_to_owned()?;

@@ -294,6 +294,10 @@ pub(crate) fn until_executed(
     gate: &Channel,
     mut on_listener: impl FnMut(OwnedFd) -> Result<()>,
 ) -> Result<()> {
+    // Executing closes the channel too, but not with the order to start unread.
+    if gate.is_reset() {
+        return Err(Error::setup("the container's process ended before it could be started"));
+    }
     while let Some((_, listener)) = hear(gate)? {
         listener.map_or(Ok(()), &mut on_listener)?;
     }
