@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         test!(killing_agentbox_kills_the_tree).in_guests(&[Root, Delegated, User]),
         test!(kills_during_start_up_leave_nothing).in_guests(&[Root, Delegated]),
         test!(later_run_reclaims_only_dead_runs).locally(&[Root]).in_guests(&[Root]),
+        test!(dead_run_is_reclaimed_among_many_that_live).locally(&[Root]),
         test!(two_hundred_runs_overlap).alone(),
     ]
 }
@@ -165,6 +166,18 @@ fn later_run_reclaims_only_dead_runs(world: &World) {
     living.release().exited(0);
     assert_eq!(world.records(), [""; 0]);
     assert!(!has_cgroup(living_name));
+}
+
+fn dead_run_is_reclaimed_among_many_that_live(world: &World) {
+    let start = || world.exec(&[]).spawn_until_ready("echo ready; cat");
+    let living: Vec<_> = (0..40).map(|_| start()).collect();
+    let records = world.records();
+    drop(start());
+    assert_eq!(world.records().len(), living.len() + 1);
+    eventually("the killed run's record is gone", || {
+        world.exec(&[]).command(&["true"]).succeeds();
+        world.records() == records
+    });
 }
 
 fn two_hundred_runs_overlap(world: &World) {

@@ -10,15 +10,23 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use rustix::process::{Pid, test_kill_process};
 use serde::{Deserialize, Serialize};
 
 use crate::{
     error::{Result, Step},
     host::dirs,
     sys::security::random,
+    text::hexadecimal,
 };
 
 const FORMAT_VERSION: u32 = 1;
+
+/// After it, a name has its run's PID in six hexadecimal digits, and then random ones.
+const PREFIX: &str = "agentbox-";
+
+/// Beyond so many records, trying each one's lock would slow every start.
+const MANY: usize = 32;
 
 #[derive(Serialize, Deserialize)]
 struct Content {
@@ -54,7 +62,8 @@ impl Record {
         let dir = records_dir()?;
         dirs::create_private(&dir)?;
         loop {
-            let name = format!("agentbox-{:016x}", u64::from_ne_bytes(random()?));
+            let name =
+                format!("{PREFIX}{:06x}{}", std::process::id(), hexadecimal(&random::<5>()?));
             let path = dir.join(&name);
             let file = File::create_new(&path)?;
             file.lock()?;
@@ -109,9 +118,18 @@ fn reclaim(record: &Path, cgroups: &[PathBuf]) -> io::Result<()> {
 /// Reclaims what killed runs have left. Whatever resists stays recorded for the next sweep.
 pub(crate) fn sweep() {
     let Ok(records) = records_dir().and_then(fs::read_dir) else { return };
-    for record in records.flatten() {
+    let records: Vec<_> = records.flatten().collect();
+    // A PID may be another's by now. That record then waits for a sweep among fewer.
+    for record in records.iter().filter(|it| records.len() <= MANY || !has_live_pid(it)) {
         let _ = sweep_one(&record.path());
     }
+}
+
+fn has_live_pid(record: &fs::DirEntry) -> bool {
+    let name = record.file_name();
+    let digits = name.to_str().and_then(|name| name.strip_prefix(PREFIX)?.get(..6));
+    let pid = digits.and_then(|digits| Pid::from_raw(i32::from_str_radix(digits, 16).ok()?.max(0)));
+    pid.is_some_and(|pid| test_kill_process(pid).is_ok())
 }
 
 fn sweep_one(path: &Path) -> io::Result<()> {

@@ -39,7 +39,10 @@ impl Leftovers {
     pub fn assert_swept(&self, world: &World) {
         assert_eq!(processes_in(&world.workspace), []);
         world.exec(&["--workspace", "cow"]).command(&["true"]).succeeds();
-        let dirs = [world.runtime_directory(), world.in_home(".local/state/agentbox/changes")];
+        let runtime = format!("{}/agentbox", world.runtime_directory());
+        let mut dirs = vec![runtime, world.in_home(".local/state/agentbox/changes")];
+        dirs.retain(|dir| world.exists(dir));
+        assert!(!dirs.is_empty());
         let files =
             world.unconfined().command(&["find"]).command(&dirs).command(&["!", "-type", "d"]);
         assert_eq!(files.succeeds(), "");
