@@ -5,7 +5,7 @@
 use std::io::Read;
 use std::iter::successors;
 use std::os::fd::OwnedFd;
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
@@ -53,27 +53,35 @@ pub fn at_random(times: u32, program: &str, script: &str, tidy: &str) -> Result<
     let mut random = TestRng::deterministic_rng(RngAlgorithm::ChaCha);
     let (mut kills, mut survivors, mut span) = (0, 0, Duration::ZERO);
     while kills < times && survivors == 0 {
-        let (start, mut run) = (Instant::now(), shell(script)?);
+        let (start, run) = (Instant::now(), shell(script)?);
         thread::sleep(span.mul_f64(random.random()));
         let targets = if span.is_zero() { Vec::new() } else { supervisors_since(run.id()) };
         let target = targets.get(random.random_range(..targets.len().max(1)));
         let is_hit = target.is_some_and(|it| pidfd_send_signal(it, Signal::KILL).is_ok());
-        let status = run.wait()?;
+        let has_succeeded = reap_until(&run)?;
         if is_hit {
             kills += 1;
         } else {
-            ensure!(
-                status.success(),
-                "with no kill, after {kills}, the script ended with {status}"
-            );
+            ensure!(has_succeeded, "after {kills} kills, the script failed with none");
             // A whole run is as long as the load makes it.
             span = start.elapsed();
         }
-        shell(tidy)?.wait()?;
+        reap_until(&shell(tidy)?)?;
         survivors += end_survivors()?;
     }
     println!("{kills} kills, {survivors} survivors");
     Ok(())
+}
+
+/// Reaps orphans too, as `init` would: a PID namespace cannot end while a zombie of its own is left.
+/// Returns whether `child` has succeeded.
+fn reap_until(child: &Child) -> Result<bool> {
+    loop {
+        let (pid, status) = wait(WaitOptions::empty())?.context("nothing has ended")?;
+        if pid == Pid::from_child(child) {
+            return Ok(status.exit_status() == Some(0));
+        }
+    }
 }
 
 /// Those of our descendants from this id on that are agentbox's, and outside a sandbox.
