@@ -28,6 +28,7 @@ use crate::{
     sys::{
         self,
         process::{StringArray, execute},
+        signal::Mask,
     },
 };
 
@@ -276,7 +277,7 @@ impl Command {
         if self.is_traced {
             sys::trace::trace_me().map_err(failed("trace the command, as --explain must"))?;
         }
-        SigSet::empty().thread_set_mask().map_err(failed("unblock signals"))?;
+        SigSet::empty().set_as_mask().map_err(failed("unblock signals"))?;
         if omits("seccomp") {
             return Ok(());
         }

@@ -11,7 +11,7 @@ use crate::{
     error::{Result, Step},
     plan::Plan,
     sabotage::omits,
-    sys,
+    sys::{self, signal::Mask},
 };
 
 /// The two steps in which launchers differ, since they talk to different parents.
@@ -39,7 +39,7 @@ pub(crate) fn confine<L>(
     if !omits("session") {
         setsid().step("leave the caller's session")?;
     }
-    SigSet::all().thread_set_mask().step("block signals")?;
+    SigSet::all().set_as_mask().step("block signals")?;
     sys::signal::restore_all_defaults().step("reset signal dispositions")?;
     let warning = if omits("key-ring") { None } else { privileges::leave_keyring(plan)? };
     namespaces::configure(plan, &procfs)?;

@@ -21,7 +21,7 @@ use self::{server::Server, session::Session, transport::Lines};
 use crate::{
     error::{Error, Result, Step},
     policy::Layers,
-    sys,
+    sys::{self, signal::Mask},
 };
 
 /// Serves until stdin ends or a signal asks for that. The process must have no other thread yet.
@@ -51,7 +51,7 @@ fn watch_signals() -> io::Result<oneshot::Receiver<()>> {
     if !sys::signal::is_ignored(libc::SIGHUP)? {
         signals.add(Signal::SIGHUP);
     }
-    signals.thread_block()?;
+    signals.block()?;
     let (sender, signalled) = oneshot::channel();
     thread::Builder::new().spawn(move || signals.wait().map(|_| sender.send(())))?;
     Ok(signalled)

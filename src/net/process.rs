@@ -29,7 +29,7 @@ use crate::{
     error::{Error, Result, Step},
     plan::Network,
     seccomp,
-    sys::{self, channel::Channel},
+    sys::{self, channel::Channel, signal::Mask},
 };
 
 #[derive(Serialize, Deserialize)]
@@ -79,7 +79,7 @@ fn serve(
     rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable)
         .step("hide the gateway's memory")?;
     // What the terminal sends is meant for the command.
-    SigSet::all().thread_set_mask().step("block signals")?;
+    SigSet::all().set_as_mask().step("block signals")?;
 
     let secrets = Secrets::from_env(&network.secrets)?;
     let proxy = if network.is_on() { CompanyProxy::from_env()? } else { CompanyProxy::none() };

@@ -15,6 +15,7 @@ use crate::{
     sys::{
         self,
         process::{Child, Forked, exits_within, fork_into},
+        signal::Mask,
     },
 };
 
@@ -41,7 +42,7 @@ pub(super) fn watch(container: &Container, log: &Log) -> Result<Option<Child>> {
 fn detach(init: &OwnedFd) -> std::io::Result<()> {
     set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
     setsid().and_then(|_| chdir("/"))?;
-    SigSet::all().thread_set_mask()?;
+    SigSet::all().set_as_mask()?;
     sys::process::close_all_from(0, &[init.as_fd()])
 }
 

@@ -10,7 +10,10 @@ use nix::sys::{
     signalfd::{SfdFlags, SignalFd},
 };
 
-use crate::{sys, tier::Recipient};
+use crate::{
+    sys::{self, signal::Mask},
+    tier::Recipient,
+};
 
 pub(super) enum Received {
     Forward(i32, Recipient),
@@ -45,7 +48,7 @@ impl Signals {
             wanted.add(SIGHUP);
         }
         // Blocked, these become errors of the calls that cause them, and cannot stop the clock.
-        (wanted | SIGTTIN | SIGTTOU | SIGXFSZ).thread_block()?;
+        (wanted | SIGTTIN | SIGTTOU | SIGXFSZ).block()?;
         let received =
             SignalFd::with_flags(&wanted, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
         Ok(Self { received, taken: wanted })
@@ -71,8 +74,8 @@ impl Signals {
         };
         sys::signal::send(pid, libc::SIGTSTP)?;
         let stop = SigSet::from(Signal::SIGTSTP);
-        stop.thread_unblock()?;
-        Ok(stop.thread_block()?)
+        stop.unblock()?;
+        Ok(stop.block()?)
     }
 }
 
@@ -87,6 +90,6 @@ impl Drop for Signals {
     fn drop(&mut self) {
         // Those that are pending were meant for the command.
         while let Ok(Some(_)) = self.next() {}
-        let _ = self.taken.thread_unblock();
+        let _ = self.taken.unblock();
     }
 }

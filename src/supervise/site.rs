@@ -64,7 +64,8 @@ impl<'a> Site<'a> {
     /// that concerns a call.
     pub(super) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Vec<News>> {
         let Source::Sandbox(source) = source else {
-            return self.gateway.as_ref().map_or(Ok(Vec::new()), |gateway| Err(gateway.failure()));
+            let failure = self.gateway.as_ref().map(|gateway| gateway.failure().after_launch());
+            return failure.map_or(Ok(Vec::new()), Err);
         };
         let mut left = Vec::new();
         for (call, event) in self.running.handle(source, ready) {

@@ -13,7 +13,7 @@ use nix::sys::{
     signalfd::{SfdFlags, SignalFd},
 };
 
-use super::check;
+use super::{check, signal::Mask};
 
 const F_SETSIG: libc::c_int = 10;
 
@@ -37,7 +37,7 @@ fn signals() -> SigSet {
 
 /// Watches `dir` for the first such change, for as long as the returned handle is open.
 pub(crate) fn watch_once(dir: &Path, change: Change) -> io::Result<File> {
-    signals().thread_block()?;
+    signals().block()?;
     let handle = File::open(dir)?;
     for (command, argument) in
         [(F_SETSIG, libc::SIGRTMIN()), (libc::F_NOTIFY, change as libc::c_int)]

@@ -8,7 +8,7 @@ use std::{io, ptr, time::Duration};
 
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
 
-use super::check;
+use super::{check, signal::Mask};
 
 const BOUND: Duration = Duration::from_millis(10);
 
@@ -24,7 +24,7 @@ impl Interrupter {
         let without_restart = SigAction::new(handler, SaFlags::empty(), SigSet::empty());
         // SAFETY: the handler is empty, and so async-signal-safe.
         unsafe { sigaction(Signal::SIGALRM, &without_restart) }?;
-        SigSet::from(Signal::SIGALRM).thread_unblock()?;
+        SigSet::from(Signal::SIGALRM).unblock()?;
         Ok(Self(()))
     }
 

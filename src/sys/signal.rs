@@ -1,10 +1,36 @@
-//! Signal dispositions, and signals by number.
+//! Signal dispositions and masks, and signals by number.
 
 use std::{io, os::fd::AsRawFd, ptr};
 
-use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use nix::sys::signal::{
+    SaFlags, SigAction, SigHandler, SigSet, SigmaskHow, Signal, sigaction, sigprocmask,
+};
 
 use super::check;
+
+/// Changes to the calling thread's signal mask. `SigSet`'s own `thread_*` methods lose their
+/// errors: they look for -1 from `pthread_sigmask`, which returns the error's number.
+pub(crate) trait Mask {
+    fn block(&self) -> nix::Result<()>;
+    fn unblock(&self) -> nix::Result<()>;
+    /// Returns the mask that this replaces.
+    fn set_as_mask(&self) -> nix::Result<SigSet>;
+}
+
+impl Mask for SigSet {
+    fn block(&self) -> nix::Result<()> {
+        sigprocmask(SigmaskHow::SIG_BLOCK, Some(self), None)
+    }
+
+    fn unblock(&self) -> nix::Result<()> {
+        sigprocmask(SigmaskHow::SIG_UNBLOCK, Some(self), None)
+    }
+
+    fn set_as_mask(&self) -> nix::Result<SigSet> {
+        let mut old = SigSet::empty();
+        sigprocmask(SigmaskHow::SIG_SETMASK, Some(self), Some(&mut old)).map(|()| old)
+    }
+}
 
 /// The kernel's `struct sigaction`, whose first word is the handler. All zeroes is `SIG_DFL`.
 type KernelAction = [usize; 4];

@@ -12,7 +12,7 @@ use std::{
 use nix::sys::signal::SigSet;
 
 use super::probe;
-use crate::{host::files, report::FAILURE_STATUS};
+use crate::{host::files, report::FAILURE_STATUS, sys::signal::Mask};
 
 pub(super) const PROBE: &str = "agentbox-verify-probe";
 const HELPER: &str = "agentbox-verify-helper";
@@ -33,7 +33,7 @@ pub(crate) fn serve_if_asked() {
 }
 
 fn serve() -> io::Result<()> {
-    SigSet::all().thread_block()?;
+    SigSet::all().block()?;
     io::stdout().write_all(b"\n")?;
     let paths: Vec<_> = io::stdin().lock().split(0).map_while(Result::ok).collect();
     let remove = |path: &Vec<u8>| match files::remove_tree(OsStr::from_bytes(path).as_ref()) {

@@ -21,7 +21,7 @@ use crate::{
     error::{Result, Step},
     plan::{Bind, Ids, Invocation, MountKind, Plan},
     seccomp,
-    sys::{self, channel::Channel, fs::open_exact, process::Forked},
+    sys::{self, channel::Channel, fs::open_exact, process::Forked, signal::Mask},
     tier::{
         Stdio, container,
         native::{
@@ -77,7 +77,7 @@ pub(super) fn launch<'a>(
             die_with_supervisor(&inits_channel)?;
             limiter.cgroups.join()?;
             rustix::process::setsid().step("leave the caller's session")?;
-            SigSet::all().thread_set_mask().step("block signals")?;
+            SigSet::all().set_as_mask().step("block signals")?;
             furnish(plan, jailer)?;
             rustix::thread::set_no_new_privs(true).step("set no_new_privs")?;
             install_stdio(stdio, &mut Vec::new())?;

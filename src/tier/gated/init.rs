@@ -36,7 +36,7 @@ use crate::{
     host::accounts::Accounts,
     plan::{Capabilities, Ids, Namespace, Plan, Rlimit, resources::Allotment, setup::IdRange},
     seccomp::container::Loadable,
-    sys::{self, channel::Channel, past_filter},
+    sys::{self, channel::Channel, past_filter, signal::Mask},
 };
 
 pub(super) struct Init<'a> {
@@ -85,7 +85,7 @@ impl Init<'_> {
         let program = (!plan.process.args.is_empty()).then(|| self.find_program()).transpose()?;
         let program = ManuallyDrop::new(program);
         // Until its program runs, a signal should do to the container what it would do then.
-        SigSet::empty().thread_set_mask().step("unblock signals")?;
+        SigSet::empty().set_as_mask().step("unblock signals")?;
         if self.gate.is_some() {
             sys::signal::exit_on_termination().step("handle signals")?;
         }

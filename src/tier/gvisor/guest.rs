@@ -24,7 +24,7 @@ use crate::{
     plan::{Ids, Plan, Process, Resource, Rlimit, Seccomp, filter::Verdict},
     report::FAILURE_STATUS,
     seccomp,
-    sys::{self, channel::Channel, fs::open_exact, process::Forked, security::token},
+    sys::{self, channel::Channel, fs::open_exact, process::Forked, security::token, signal::Mask},
     tier::{
         Stdio, container,
         native::{
@@ -144,7 +144,7 @@ fn confine(
     let variables = env::args().skip(2).chain(doors.variables).collect();
     sys::process::forget_invocation(c"agentbox-init");
     sys::process::start_session().step("start a session")?;
-    SigSet::all().thread_set_mask().step("block signals")?;
+    SigSet::all().set_as_mask().step("block signals")?;
     sys::signal::restore_all_defaults().step("reset signal dispositions")?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
     mount("proc", DIRECTORY, "proc", flags, None).step("mount /proc")?;

@@ -11,7 +11,7 @@ use std::{
 };
 
 use nix::sys::{
-    signal::{SigSet, SigmaskHow, Signal},
+    signal::{SigSet, Signal},
     signalfd::{SfdFlags, SignalFd},
 };
 use rustix::{
@@ -31,6 +31,7 @@ use crate::{
         self,
         channel::Channel,
         process::{Forked, fork_into},
+        signal::Mask,
     },
     tier::native::{confined, descendants},
 };
@@ -51,10 +52,10 @@ pub(super) struct Warden {
 
 /// The child is born with every signal blocked, so that none but SIGKILL ever ends it.
 pub(super) fn fork() -> Result<Forked> {
-    let mask = SigSet::all().thread_swap_mask(SigmaskHow::SIG_SETMASK).step("block signals")?;
+    let mask = SigSet::all().set_as_mask().step("block signals")?;
     let forked = fork_into(0, None);
     if !matches!(forked, Ok(Forked::Child)) {
-        mask.thread_set_mask().step("unblock signals")?;
+        mask.set_as_mask().step("unblock signals").map_err(Error::after_launch)?;
     }
     forked.step("start the sandbox's first process")
 }

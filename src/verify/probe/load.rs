@@ -20,6 +20,7 @@ use crate::{
     sys::{
         self,
         process::{Forked, StringArray},
+        signal::Mask,
     },
     text::byte_count,
 };
@@ -119,7 +120,7 @@ impl LoadProbe {
                 Ok(Answer::reached_if(cores > most, format!("it has {cores}")))
             }
             Self::Begin => {
-                SigSet::from(Signal::SIGTERM).thread_block()?;
+                SigSet::from(Signal::SIGTERM).block()?;
                 Ok(Answer::done())
             }
             Self::Outlast(duration) => keep(duration, "it was still running".into()),

@@ -12,9 +12,12 @@ pub struct Confinement {
     facts: BTreeSet<String>,
     /// Each mount point, with its options.
     mounts: BTreeSet<(String, String)>,
+    /// It was killed during the reading, which then shows a process partly taken apart.
+    was_killed: bool,
 }
 
 impl Confinement {
+    /// `pid` is stopped by its tracer.
     pub fn of(pid: i32) -> Self {
         let read =
             |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap_or_default();
@@ -40,11 +43,16 @@ impl Confinement {
             let mut fields = line.split(' ').skip(4).map(str::to_owned);
             fields.next().zip(fields.next())
         };
-        Self { facts, mounts: read("mountinfo").lines().filter_map(mount).collect() }
+        let mounts = read("mountinfo").lines().filter_map(mount).collect();
+        Self { facts, mounts, was_killed: !read("status").contains("(tracing stop)") }
     }
 
     /// What is different here, other than that a read-only view outside `protected` is missing.
     pub fn departures_from(&self, usual: &Self, protected: &str) -> Vec<String> {
+        assert!(!usual.was_killed, "the run with no fault was not read whole");
+        if self.was_killed {
+            return Vec::new();
+        }
         let restricts = |(point, _): &&(String, String)| {
             point.starts_with(protected) || point.starts_with("/proc/")
         };
