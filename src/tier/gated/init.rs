@@ -168,8 +168,15 @@ impl Init<'_> {
         loop {
             let starter = past_filter::accept(gate.as_fd(), self.token)?.into();
             past_filter::close(std::mem::replace(&mut self.channel, starter), self.token)?;
-            if let Ok(ToInit::Go { state }) = self.hear() {
-                return past_filter::close(gate, self.token).map(|()| state);
+            match self.channel.receive_past_filter(self.token) {
+                Ok(ToInit::Go { state }) => {
+                    return past_filter::close(gate, self.token).map(|()| state);
+                }
+                // The failure is ours, and `start` is still there, waiting for an answer.
+                Err(error) if error.raw_os_error().is_some_and(|it| it != libc::ECONNRESET) => {
+                    return Err(error);
+                }
+                _ => {}
             }
         }
     }
