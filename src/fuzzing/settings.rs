@@ -12,7 +12,7 @@ use std::{
 use crate::{
     plan::{
         Cpus, Namespace, Period, Seccomp, Size,
-        filter::{Condition, Filter, Test, Verdict},
+        filter::{Condition, Filter, Verdict},
     },
     policy::{
         bundle::{self, config},
@@ -80,19 +80,6 @@ fn compiled(profile: Filter) -> Option<Program> {
     seccomp::for_command(&Seccomp { profile: Some(profile), allow: Vec::new() }, &extras).ok()
 }
 
-fn holds(condition: &Condition, arguments: [u64; 6]) -> bool {
-    let (argument, value) = (arguments[condition.argument as usize], condition.value);
-    match condition.test {
-        Test::Equal => argument == value,
-        Test::NotEqual => argument != value,
-        Test::Less => argument < value,
-        Test::LessOrEqual => argument <= value,
-        Test::Greater => argument > value,
-        Test::GreaterOrEqual => argument >= value,
-        Test::MaskedEqual(mask) => argument & mask == value & mask,
-    }
-}
-
 /// On each call that a profile names, its filter gives the floor's refusal if there is one, and
 /// otherwise the verdict of a rule that matches, or the default if none does.
 pub fn seccomp_profile(bytes: &[u8]) -> Option<()> {
@@ -110,7 +97,7 @@ pub fn seccomp_profile(bytes: &[u8]) -> Option<()> {
         let [floor, verdict] = [&*FLOOR, &program]
             .map(|program| interpreter::run(program, &call).expect("the filter returns"));
         let matching = profile.rules.iter().filter(|rule| {
-            rule.calls.contains(name) && rule.conditions.iter().all(|it| holds(it, arguments))
+            rule.calls.contains(name) && rule.conditions.iter().all(|it| it.is_met_by(arguments))
         });
         let mut possible: Vec<_> = matching.map(|rule| action(rule.verdict)).collect();
         if floor != action(Verdict::Allow) {

@@ -15,7 +15,7 @@ use crate::plan::filter::{Condition, Filter, Rule, Test, Verdict};
 const LOW_HALF: u64 = u32::MAX as u64;
 
 impl Condition {
-    fn is_met_by(&self, arguments: [u64; 6]) -> bool {
+    pub(crate) fn is_met_by(&self, arguments: [u64; 6]) -> bool {
         let (argument, value) = (arguments[self.argument as usize], self.value);
         match self.test {
             Test::Equal => argument == value,
