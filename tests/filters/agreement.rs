@@ -6,7 +6,7 @@ use agentbox_core::{
     plan::{AllowedCall, Seccomp, filter::Filter},
     seccomp::{
         self, Duties, Extras, Gaps, Openat2, Program,
-        bpf::{Instruction, JUMP_IF_EQUAL, RETURN},
+        bpf::{Instruction, JUMP_IF_ANY_SET, JUMP_IF_EQUAL, RETURN},
         interpreter::{Call, NATIVE_ARCH, run},
         names,
     },
@@ -420,6 +420,10 @@ fn mutants(right: Instruction) -> Vec<Instruction> {
         wrong.extend(
             (code == JUMP_IF_EQUAL).then_some(Instruction { operand: operand ^ 1, ..right }),
         );
+    }
+    if code == JUMP_IF_ANY_SET {
+        let bits = (0..32).map(|number| 1 << number).filter(|bit| operand & bit != 0);
+        wrong.extend(bits.map(|bit| Instruction { operand: operand & !bit, ..right }));
     }
     wrong
 }

@@ -11,6 +11,7 @@ pub(super) const JUMP: u16 = 0x05;
 pub const JUMP_IF_EQUAL: u16 = 0x15;
 pub(super) const JUMP_IF_GREATER: u16 = 0x25;
 pub(super) const JUMP_IF_AT_LEAST: u16 = 0x35;
+pub const JUMP_IF_ANY_SET: u16 = 0x45;
 pub const RETURN: u16 = 0x06;
 
 // Offsets in `struct seccomp_data`.
@@ -43,6 +44,7 @@ impl Instruction {
             JUMP_IF_EQUAL => Some(accumulator == self.operand),
             JUMP_IF_GREATER => Some(accumulator > self.operand),
             JUMP_IF_AT_LEAST => Some(accumulator >= self.operand),
+            JUMP_IF_ANY_SET => Some(accumulator & self.operand != 0),
             _ => None,
         }
     }
