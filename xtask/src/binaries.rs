@@ -20,6 +20,9 @@ const QUICK_OPTIONS: [&str; 2] =
     ["--config=profile.dev.opt-level=1", "--config=profile.dev.panic='abort'"];
 const QUICK_FLAGS: &str = " -Cdebug-assertions=off -Coverflow-checks=off -Clto=off -Cstrip=symbols";
 
+/// The linker script that `cargo xtask order` writes. It names functions as v0 mangling does.
+pub const ORDER: &str = "xtask/order.ld";
+
 /// Builds every binary of the root package into `target/dist`, and returns the path of `agentbox`.
 /// It optimises little, since the rest takes three times as long and saves a millisecond a run.
 pub fn build(workspace: &Workspace) -> Result<PathBuf> {
@@ -32,9 +35,19 @@ pub fn build_optimised(workspace: &Workspace) -> Result<PathBuf> {
     build_in(workspace, env::var_os(QUICK_BUILD).as_ref().map(Path::new))
 }
 
+/// An optimised `agentbox`, with its link map beside it as `agentbox.map`.
+#[cfg(target_arch = "x86_64")]
+pub fn build_with_map(workspace: &Workspace) -> Result<PathBuf> {
+    setup::ensure(&[Set::Build])?;
+    let binary = workspace.target.join(target()).join("release/agentbox");
+    let mut cargo = static_build(workspace, None, &["rustc", "--bin", "agentbox"])?;
+    let map = format!("-Clink-arg=-Wl,--no-demangle,-Map={}.map", binary.display());
+    cargo.args(["--", &map]).run().map(|()| binary)
+}
+
 fn build_in(workspace: &Workspace, quick: Option<&Path>) -> Result<PathBuf> {
     setup::ensure(&[Set::Build])?;
-    let built = executables(&mut static_build(workspace, quick)?)?;
+    let built = executables(&mut static_build(workspace, quick, &["build", "--bins"])?)?;
     ensure!(built.iter().any(|binary| binary.name == "agentbox"), "Cargo built no `agentbox`");
 
     let dist = workspace.target.join("dist");
@@ -65,17 +78,21 @@ pub fn choose_linker(workspace: &Workspace, cargo: &mut Command) {
     cargo.env("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER", linker);
 }
 
-fn static_build(workspace: &Workspace, quick: Option<&Path>) -> Result<Command> {
+fn static_build(workspace: &Workspace, quick: Option<&Path>, task: &[&str]) -> Result<Command> {
     let archive = setup::library("libseccomp.a").context("cannot find libseccomp.a")?;
     let mut flags = env::var("RUSTFLAGS").unwrap_or_default();
     let mut cargo = workspace.cargo();
     choose_linker(workspace, &mut cargo);
-    cargo.args(["build", "--package", "agentbox", "--bins"]);
+    cargo.args(task).args(["--package", "agentbox"]);
     if let Some(directory) = quick {
         cargo.args(QUICK_OPTIONS).arg("--target-dir").arg(directory);
         flags += QUICK_FLAGS;
     } else {
         cargo.arg("--release");
+        // Cargo links in the workspace's root, so the path can be relative, and has no blank.
+        if cfg!(target_arch = "x86_64") {
+            flags += &format!(" -Csymbol-mangling-version=v0 -Clink-arg=-Wl,-T,{ORDER}");
+        }
     }
     cargo
         // An explicit target keeps `crt-static` away from procedural macros, which cannot have it.

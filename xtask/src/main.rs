@@ -18,6 +18,8 @@ mod guest;
 mod install;
 mod kubernetes;
 mod node;
+#[cfg(target_arch = "x86_64")]
+mod order;
 mod process;
 mod python;
 mod runsc;
@@ -92,6 +94,9 @@ enum Task {
     LintTypescript,
     /// Measure agentbox beside its peers
     Bench(bench::Options),
+    /// Record which functions a start runs, for the linker to put side by side
+    #[cfg(target_arch = "x86_64")]
+    Order(order::Options),
     /// Run a short session at a terminal, and draw it for the README
     Screenshot(screenshot::Options),
     #[command(hide = true)]
@@ -157,6 +162,8 @@ fn perform(task: Task) -> Result<ExitCode> {
         Task::LintPython => python::lint(&workspace()?)?,
         Task::LintTypescript => typescript::lint(&workspace()?)?,
         Task::Bench(options) => bench::run(&workspace()?, &options)?,
+        #[cfg(target_arch = "x86_64")]
+        Task::Order(options) => order::run(&workspace()?, options)?,
         Task::Screenshot(options) => screenshot::run(&workspace()?, &options)?,
         Task::BenchClient(client) => client.run()?,
         Task::BenchEnvironments { agentbox, rounds } => {

@@ -1,6 +1,6 @@
 //! Measures agentbox beside its peers.
 
-mod account;
+pub mod account;
 mod changes;
 mod chart;
 mod density;
