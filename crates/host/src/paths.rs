@@ -35,6 +35,10 @@ impl Resolved {
 /// Resolves an absolute path that exists.
 pub fn resolve(path: &Path) -> io::Result<Resolved> {
     let mut links = Vec::new();
+    // One look-up shows that most paths have no link in them.
+    if let Ok(stat) = sys::fs::open_exact(path).and_then(rustix::fs::fstat) {
+        return Ok(Resolved { path: normalise(path), stat, links });
+    }
     let (path, stat) = noted(path, walk(path, &mut links))?;
     Ok(Resolved { path, stat, links })
 }

@@ -5,6 +5,7 @@ use std::{
     env,
     ffi::{OsStr, OsString},
     path::{Path, PathBuf},
+    sync::LazyLock,
 };
 
 use agentbox_core::{
@@ -119,7 +120,8 @@ pub fn is_json(file: &Path) -> bool {
 
 /// The settings that fill what nothing else has set.
 pub(super) fn defaults() -> Result<Settings> {
-    parse(BUILT_IN[0].1).map_err(|error| error.within("the built-in policy `default`"))
+    static DEFAULTS: LazyLock<Result<Settings>> = LazyLock::new(|| parse(BUILT_IN[0].1));
+    DEFAULTS.clone().map_err(|error| error.within("the built-in policy `default`"))
 }
 
 const VARIABLE: &str = "AGENTBOX_POLICY";

@@ -80,8 +80,9 @@ pub(super) fn looks_like_one(file: &Path) -> bool {
 
 /// The secrets in `workspace`, among `candidates` and those that earlier runs have masked.
 pub fn find(workspace: &Path, candidates: &[PathBuf], host: &Host) -> BTreeSet<PathBuf> {
-    let remembered: BTreeSet<_> =
-        workspace.ancestors().flat_map(|dir| read(&record_of(dir, host))).collect();
+    let has_records = lookup::exists(&records(host));
+    let recorded = workspace.ancestors().filter(|_| has_records);
+    let remembered: BTreeSet<_> = recorded.flat_map(|dir| read(&record_of(dir, host))).collect();
     let named = candidates.iter().filter(|file| has_secret_content(file));
     let secrets: BTreeSet<_> = named
         .chain(&remembered)
@@ -133,9 +134,13 @@ struct Record {
     secrets: BTreeSet<PathBuf>,
 }
 
+fn records(host: &Host) -> PathBuf {
+    dirs::state(host).join("secrets")
+}
+
 fn record_of(workspace: &Path, host: &Host) -> PathBuf {
     let name = hexadecimal(&digest(&SHA256, workspace.as_os_str().as_bytes()).as_ref()[..16]);
-    dirs::state(host).join("secrets").join(name).with_extension("json")
+    records(host).join(name).with_extension("json")
 }
 
 fn read(record: &Path) -> BTreeSet<PathBuf> {

@@ -170,8 +170,14 @@ impl Builder<'_> {
         audit.unguarded = self.unguarded.take().unwrap_or_default();
         audit.settled.extend(self.layout.binds().map(|(_, bind)| bind.source.clone()));
         let mut absent = std::mem::take(&mut audit.absent);
-        absent.retain(|file| audit.is_writable(&paths::destination(&file.path).0));
-        absent.sort_by(|a, b| (a.path.parent(), a).cmp(&(b.path.parent(), b)));
+        absent.sort_by_cached_key(|file| file.path.parent().map(|dir| dir.as_os_str().to_owned()));
+        // What is absent is no link, so its directory decides where it would be.
+        let is_writable = |siblings: &&[Autoloaded]| {
+            let dir = siblings[0].path.parent();
+            dir.is_some_and(|dir| audit.is_writable(&paths::destination(dir).0))
+        };
+        let siblings = absent.chunk_by(|a, b| a.path.parent() == b.path.parent());
+        let mut absent = siblings.filter(is_writable).collect::<Vec<_>>().concat();
         absent.dedup();
         Ok(WatchedPaths { absent, ..audit })
     }
