@@ -15,7 +15,7 @@ const LONGEST: Duration = Duration::from_secs(10);
 pub(super) struct Idle {
     pids: Vec<u32>,
     cpu_time: Duration,
-    until: Instant,
+    until: Option<Instant>,
 }
 
 impl Idle {
@@ -32,7 +32,12 @@ impl Idle {
                 pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
             }
         }
-        Some(Self { pids, cpu_time: total, until: Instant::now() + LONGEST })
+        Some(Self { pids, cpu_time: total, until: Some(Instant::now() + LONGEST) })
+    }
+
+    /// For a sandbox that nothing can make grow from outside.
+    pub(super) fn never_expire(&mut self) {
+        self.until = None;
     }
 
     /// How many descendants were found. One that changed its parent meanwhile may be missing.
@@ -44,7 +49,7 @@ impl Idle {
     /// that much behind.
     pub(super) fn lasts(&self) -> bool {
         let total: Option<Duration> = self.pids.iter().map(|&pid| cpu_time(pid).ok()).sum();
-        total == Some(self.cpu_time) && Instant::now() < self.until
+        total == Some(self.cpu_time) && self.until.is_none_or(|until| Instant::now() < until)
     }
 }
 

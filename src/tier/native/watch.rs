@@ -34,7 +34,9 @@ const FIRST_INTERVAL: Duration = Duration::from_millis(4);
 const FIRST_INTERVAL_ON_HOST: Duration = Duration::from_millis(10);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(50);
 const INTERVAL_WHEN_IDLE: Duration = Duration::from_millis(250);
-/// A sandbox that has turned out not to be idle is not asked again for this long.
+/// Where a cgroup holds the memory limit, samples serve only to say that scratch space was full.
+const INTERVAL_WHEN_IDLE_IN_CGROUP: Duration = Duration::from_secs(1);
+/// A sandbox that has just started, or has turned out not to be idle, is not asked for this long.
 const IDLE_RETRY: Duration = Duration::from_millis(500);
 /// The longest time between two ticks of the kernel's.
 const KERNEL_TICK: Duration = Duration::from_millis(10);
@@ -154,7 +156,7 @@ impl<'a> Watch<'a> {
             interval: FIRST_INTERVAL,
             first: init,
             idle: None,
-            next_idle_check: Instant::now(),
+            next_idle_check: Instant::now() + IDLE_RETRY,
             next: None,
         }
     }
@@ -296,8 +298,10 @@ impl<'a> Watch<'a> {
         }
         if let Some((gauge, meter)) = &mut self.memory {
             let sample = Sample { proc, segments: self.segments.as_ref(), pids: &pids, in_scratch };
-            let Reading { used, suspected } = meter.measure(&sample, self.allowance)?;
+            let Reading { used, suspected, has_sockets } =
+                meter.measure(&sample, self.allowance)?;
             is_over |= used > self.allowance;
+            self.idle.iter_mut().filter(|_| !has_sockets).for_each(Idle::never_expire);
             gauge.record(used);
             if std::mem::replace(&mut self.suspected, suspected) != suspected {
                 let room = self.allowance.saturating_sub(suspected);
@@ -337,10 +341,11 @@ impl<'a> Watch<'a> {
         {
             return LONGEST_INTERVAL;
         }
-        let room = self.memory.as_ref().map(|_| self.allowance.saturating_sub(self.suspected));
-        let safe =
-            room.map_or(Duration::MAX, |room| time_to_fill(room).saturating_sub(KERNEL_TICK));
-        safe.clamp(LONGEST_INTERVAL, INTERVAL_WHEN_IDLE)
+        if self.memory.is_none() {
+            return INTERVAL_WHEN_IDLE_IN_CGROUP;
+        }
+        let room = self.allowance.saturating_sub(self.suspected);
+        time_to_fill(room).saturating_sub(KERNEL_TICK).clamp(LONGEST_INTERVAL, INTERVAL_WHEN_IDLE)
     }
 
     /// For when the command has gone, and may have filled scratch space since the last sample.
