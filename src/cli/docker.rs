@@ -89,7 +89,7 @@ pub(super) fn runtime(name: &str) -> Result<Tier> {
     }
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 #[command(next_help_heading = "As in Docker")]
 pub(super) struct Flags {
     /// Add a mount: type=bind,src=PATH,dst=PATH[,ro] or type=tmpfs,dst=PATH[,tmpfs-size=SIZE]

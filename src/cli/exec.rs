@@ -19,13 +19,16 @@ use agentbox_policy::{
     Layers,
     values::{Pull, UserPath},
 };
-use clap::Args;
+use clap::{Args, Parser};
 
 use super::{
     options::{Options, hidden},
     print,
 };
-use crate::supervise::{self, named};
+use crate::{
+    supervise::{self, named},
+    tier::Prefork,
+};
 
 // A doc comment here would replace the description of each subcommand that has these.
 #[derive(Args)]
@@ -77,6 +80,21 @@ pub(super) struct Exec {
     sandbox: Option<Label>,
     #[command(flatten)]
     options: Options,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// The options of `exec` that most calls make do with. Building the parser for all the others takes
+/// several per cent of a run.
+#[derive(Parser)]
+#[command(args_override_self = true, disable_help_flag = true)]
+struct CommonExec {
+    #[command(flatten)]
+    command: CommandLine,
+    #[arg(long = "in", conflicts_with = "dry_run")]
+    sandbox: Option<Label>,
+    #[arg(long)]
+    policy: Option<OsString>,
     #[command(flatten)]
     output: Output,
 }
@@ -158,6 +176,14 @@ impl Output {
 }
 
 impl Exec {
+    /// `None` for any command line that takes the whole parser, if only to report an error.
+    pub(super) fn parse_common(args: &[OsString]) -> Option<Self> {
+        let args = args.get(1..).filter(|args| args.first().is_some_and(|it| it == "exec"))?;
+        let CommonExec { command, sandbox, policy, output } =
+            CommonExec::try_parse_from(args).ok()?;
+        Some(Self { command, sandbox, options: Options::of_policy(policy), output })
+    }
+
     pub(super) fn run(self) -> Result<u8> {
         let Self { command, sandbox, mut options, output } = self;
         let args = command.into_args(&mut options);
@@ -215,12 +241,13 @@ impl Output {
             return dry_run(layers, args, host).map(|()| None);
         }
         agentbox_image::attach(&mut layers, host)?;
+        let prefork = Prefork::start(&layers, host);
         let (mut plan, caller) =
             (agentbox_policy::plan_to_run(layers, args, host)?, self.lifeline()?);
         if self.is_silent() {
-            return supervise::run(&mut plan, self.io(), caller.as_ref()).map(Some);
+            return supervise::run(prefork, &mut plan, self.io(), caller.as_ref()).map(Some);
         }
-        run_explained(plan, self.io(), caller.as_ref()).map(Some)
+        run_explained(prefork, plan, self.io(), caller.as_ref()).map(Some)
     }
 
     fn call(
@@ -245,11 +272,16 @@ impl Output {
 }
 
 /// Runs a plan, and says on stderr what kept the run from being clean.
-pub(super) fn run_explained(mut plan: Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+pub(super) fn run_explained(
+    prefork: Prefork,
+    mut plan: Plan,
+    io: Io,
+    caller: Option<&Channel>,
+) -> Result<Report> {
     // Said before the command runs, since they explain what it will find.
     let early = std::mem::take(&mut plan.warnings);
     print::messages(early.clone());
-    let mut report = supervise::run(&mut plan, io, caller)?;
+    let mut report = supervise::run(prefork, &mut plan, io, caller)?;
     print::explain(&report);
     report.warnings.splice(..0, early);
     Ok(report)

@@ -129,18 +129,25 @@ pub fn main() -> ExitCode {
     crate::verify::serve_if_asked();
     launcher::appoint_self();
     let args: Vec<OsString> = env::args_os().collect();
-    let result =
-        shell::run_if_called_as_shell(&args).unwrap_or_else(|| match Cli::try_parse_from(&args) {
-            Ok(Cli { command }) if command.fails_with_result() => {
-                run(command).or_else(|error| exec::Answer::JSON.fail(error))
-            }
-            Ok(Cli { command }) => run(command),
-            Err(error) => usage::answer(&error, &args),
-        });
+    let result = shell::run_if_called_as_shell(&args)
+        .or_else(|| exec::Exec::parse_common(&args).map(exec::Exec::run))
+        .unwrap_or_else(|| parse_and_run(&args));
     ExitCode::from(result.unwrap_or_else(|error| {
         print::messages([error.to_string()]);
         FAILURE_STATUS
     }))
+}
+
+// Inlined, its large stack frame would cost every `exec` some page faults.
+#[inline(never)]
+fn parse_and_run(args: &[OsString]) -> Result<u8> {
+    match Cli::try_parse_from(args) {
+        Ok(Cli { command }) if command.fails_with_result() => {
+            run(command).or_else(|error| exec::Answer::JSON.fail(error))
+        }
+        Ok(Cli { command }) => run(command),
+        Err(error) => usage::answer(&error, args),
+    }
 }
 
 fn run(command: Command) -> Result<u8> {

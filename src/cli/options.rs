@@ -30,7 +30,7 @@ pub(super) fn hidden(option: Arg) -> Arg {
     option.hide(true)
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Clone, Default)]
 pub(super) struct Options {
     /// A name from `agentbox policy list`, such as dev, or a file [default: $AGENTBOX_POLICY, else ~/.config/agentbox/policy.toml, else `default`]
     #[arg(long, value_name = "NAME|FILE")]
@@ -118,6 +118,10 @@ impl FromStr for SecurityOption {
 }
 
 impl Options {
+    pub(super) fn of_policy(policy: Option<OsString>) -> Self {
+        Self { policy, ..Self::default() }
+    }
+
     /// These options as `run` means them: on `image`, with no workspace unless one is asked for.
     pub(super) fn on_image(mut self, image: Reference) -> Result<Self> {
         if self.settings.image.replace(image).is_some() || !self.settings.tools.is_empty() {

@@ -10,7 +10,10 @@ pub(crate) mod named;
 mod outcome;
 mod time_limit;
 
-use std::{os::fd::BorrowedFd, time::Instant};
+use std::{
+    os::fd::BorrowedFd,
+    time::{Duration, Instant},
+};
 
 use agentbox_core::{
     error::{Error, Result, Step},
@@ -18,7 +21,7 @@ use agentbox_core::{
     report::Report,
     sys::{self, channel::Channel, process::Forked},
 };
-use agentbox_host::stdio::{Io, streams::Stream};
+use agentbox_host::stdio::Io;
 use rustix::event::PollFlags;
 
 use self::{
@@ -27,8 +30,11 @@ use self::{
     outcome::Cause,
     time_limit::TimeLimit,
 };
-use crate::tier::Event;
+use crate::tier::{Event, Prefork};
 pub(crate) use agentbox_host::stdio::signals::pass_on;
+
+/// How often a run in the background looks whether its shell has given it the terminal.
+const FOREGROUND_INTERVAL: Duration = Duration::from_millis(250);
 
 enum Source {
     CallerRelay(caller_relay::Source),
@@ -37,10 +43,15 @@ enum Source {
 
 /// Must be called in a process with one thread, whose signals and timers it takes over.
 /// That process can start no sandbox or program afterwards.
-pub(crate) fn run(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+pub(crate) fn run(
+    prefork: Prefork,
+    plan: &mut Plan,
+    io: Io,
+    caller: Option<&Channel>,
+) -> Result<Report> {
     let tier = plan.tier;
     agentbox_core::sabotage::weaken(plan);
-    supervise(plan, io, caller).map_err(|error| error.on_tier(tier))
+    supervise(prefork, plan, io, caller).map_err(|error| error.on_tier(tier))
 }
 
 /// As [`run`], for a process that has further sandboxes to start.
@@ -52,7 +63,7 @@ pub(crate) fn run_in_child(plan: &mut Plan, io: Io) -> Result<Report> {
         sys::process::exit_on_panic();
         drop((results, lifeline));
         // A report's JSON leaves out the options of its denials, and where stderr stands.
-        let result = run(plan, io, Some(&childs_lifeline)).map(|report| {
+        let result = run(Prefork::default(), plan, io, Some(&childs_lifeline)).map(|report| {
             let options = Vec::from_iter(report.denials.iter().map(|it| it.options.clone()));
             (options, report.is_stderr_mid_line, report)
         });
@@ -68,14 +79,19 @@ pub(crate) fn run_in_child(plan: &mut Plan, io: Io) -> Result<Report> {
     Ok(report)
 }
 
-fn supervise(plan: &mut Plan, io: Io, caller: Option<&Channel>) -> Result<Report> {
+fn supervise(
+    prefork: Prefork,
+    plan: &mut Plan,
+    io: Io,
+    caller: Option<&Channel>,
+) -> Result<Report> {
     let mut time_limit =
         TimeLimit::begin(plan.tier, plan.limits.timeout, plan.limits.stop_timeout, Cause::TimedOut);
     (time_limit.ending.args, time_limit.ending.cwd) =
         (plan.process.args.clone(), plan.process.cwd.clone());
     let (last_moment, overrun) = (time_limit.last_moment, time_limit.overrun.clone());
     let (mut caller_relay, stdio) = CallerRelay::new(io, plan.limits.max_output, caller)?;
-    let mut instance = Instance::launch(plan, stdio, time_limit)?;
+    let mut instance = Instance::launch(prefork, plan, stdio, time_limit)?;
     while !instance.is_gone {
         turn(&mut instance, &mut caller_relay).or_else(|error| instance.fail(error))?;
     }
@@ -91,12 +107,12 @@ fn turn(instance: &mut Instance, caller_relay: &mut CallerRelay) -> Result<()> {
         .map(|(source, fd, flags)| (Source::CallerRelay(source), fd, flags));
     let sandbox =
         instance.interests().map(|(source, fd, flags)| (Source::Instance(source), fd, flags));
-    for (source, ready) in wait(own.chain(sandbox), instance.due())? {
+    let is_in_background = caller_relay.streams.is_in_background();
+    let next_look = is_in_background.then(|| Instant::now() + FOREGROUND_INTERVAL);
+    let due = instance.due().into_iter().chain(next_look).min();
+    for (source, ready) in wait(own.chain(sandbox), due)? {
         match source {
             Source::CallerRelay(source) => {
-                if matches!(source, caller_relay::Source::Stream(Stream::Output(_))) {
-                    instance.restrict()?;
-                }
                 match caller_relay
                     .handle(source, &mut |order| instance.running.order(None, order))?
                 {
@@ -116,7 +132,7 @@ fn turn(instance: &mut Instance, caller_relay: &mut CallerRelay) -> Result<()> {
             }
         }
     }
-    if instance.keep_time().map_err(Error::after_launch)? {
+    if instance.keep_time().map_err(Error::after_launch)? || is_in_background {
         caller_relay.streams.follow_foreground();
     }
     Ok(())

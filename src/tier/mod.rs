@@ -25,6 +25,7 @@ use agentbox_core::{
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::{
+    container::Prefork,
     firecracker::kvm_problem,
     running::{Running, Source},
 };
@@ -85,10 +86,15 @@ pub(crate) struct Summary {
 }
 
 /// Starts `plan`. Whatever becomes of the supervisor, the sandbox ends itself by `expiry`.
-pub(crate) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
+pub(crate) fn launch(
+    prefork: Prefork,
+    plan: &Plan,
+    stdio: Stdio,
+    expiry: Instant,
+) -> Result<Running<'_>> {
     match plan.tier {
         Tier::Process => process::launch(plan, stdio, expiry).map(Running::from),
-        Tier::Container => container::launch(plan, stdio, expiry).map(Running::from),
+        Tier::Container => container::launch_with(prefork, plan, stdio, expiry).map(Running::from),
         Tier::Gvisor => gvisor::launch(plan, stdio, expiry).map(Running::from),
         Tier::Firecracker => firecracker::launch(plan, stdio, expiry).map(Running::from),
     }

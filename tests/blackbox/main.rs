@@ -59,6 +59,7 @@ mod parity;
 mod plans;
 mod policies;
 mod policy_input;
+mod prefork;
 mod probe;
 mod process;
 mod process_tier;
@@ -136,6 +137,7 @@ fn main() -> ExitCode {
         parity::tests(),
         plans::tests(),
         policies::tests(),
+        prefork::tests(),
         policy_input::tests(),
         process::tests(),
         process_tier::tests(),

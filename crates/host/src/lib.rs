@@ -28,9 +28,10 @@ use std::{
     env, fs,
     io::Read,
     path::{Path, PathBuf},
+    sync::OnceLock,
 };
 
-use agentbox_core::plan::Ids;
+use agentbox_core::plan::{Ids, Mount};
 use rustix::fs::{CWD, Mode, OFlags, ResolveFlags, openat2};
 
 use self::accounts::Accounts;
@@ -51,6 +52,8 @@ pub struct Host {
     pub homes: Vec<PathBuf>,
     /// Absent if the directory has been removed.
     pub cwd: Option<PathBuf>,
+    /// Filled by [`Self::system_mounts`].
+    pub system: OnceLock<Vec<Mount>>,
 }
 
 impl Host {
@@ -77,7 +80,12 @@ impl Host {
         let real_home = paths::real(&home).ok().filter(usable).unwrap_or_else(|| home.clone());
         let cwd = env::current_dir().ok();
         let homes = homes(&real_home, own, cwd.as_deref());
-        Self { caller, accounts, home, real_home, homes, cwd }
+        Self { caller, accounts, home, real_home, homes, cwd, system: OnceLock::new() }
+    }
+
+    /// [`system::mounts`], looked up once.
+    pub fn system_mounts(&self) -> &[Mount] {
+        self.system.get_or_init(system::mounts)
     }
 
     pub fn is_root(&self) -> bool {

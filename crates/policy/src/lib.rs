@@ -26,6 +26,7 @@ use serde::{Deserialize, Serialize};
 use self::values::UserPath;
 pub use self::{
     resolve::{
+        base_plan,
         call::{CallOptions, ChosenUser},
         create_output,
         grant::unfit_as_workspace,

@@ -15,7 +15,7 @@ use std::{
 
 use agentbox_core::{
     plan::{Autoloaded, FileId, Reader},
-    sys::{self, process::SlowToClose},
+    sys::{self, close::SlowToClose},
 };
 use agentbox_host::read_exact;
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};

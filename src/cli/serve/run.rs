@@ -13,6 +13,7 @@ use crate::{
     cli::{exec::run_explained, print},
     protocol::Run,
     supervise::{self, named},
+    tier::Prefork,
 };
 
 impl Server<'_> {
@@ -35,11 +36,12 @@ impl Server<'_> {
         if self.client.is_hung_up() {
             return Err(child::cancelled());
         }
+        let prefork = Prefork::start(&layers, &self.host);
         let mut plan = agentbox_policy::plan_to_run(layers, run.args, &self.host)?;
         if run.remarks {
-            return run_explained(plan, io, Some(self.client));
+            return run_explained(prefork, plan, io, Some(self.client));
         }
-        supervise::run(&mut plan, io, Some(self.client))
+        supervise::run(prefork, &mut plan, io, Some(self.client))
     }
 
     fn call(&mut self, name: &Label, run: Run, io: Io) -> Result<Report> {

@@ -36,7 +36,7 @@ use crate::{
         time_limit::{Measure, TimeLimit},
         wait,
     },
-    tier::{Call, CallId, Event},
+    tier::{Call, CallId, Event, Prefork},
 };
 
 /// Each takes a few descriptors here, and a process inside.
@@ -131,7 +131,12 @@ pub(super) fn supervise(
     let time_limit =
         TimeLimit::since(began, plan.tier, lifetime, plan.limits.stop_timeout, Cause::Outlived);
     let signals = Signals::take_over().step("take over signals")?;
-    let instance = Instance::launch(&mut plan, no_stdio().step("create a pipe")?, time_limit)?;
+    let instance = Instance::launch(
+        Prefork::default(),
+        &mut plan,
+        no_stdio().step("create a pipe")?,
+        time_limit,
+    )?;
     // Only once the sandbox is forked, which keeps the caller's limit.
     agentbox_host::system::raise_descriptor_limit();
     let (lifeline, clients) = (owner.lifeline(), BTreeMap::new());

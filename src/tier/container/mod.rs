@@ -1,5 +1,6 @@
 //! The container tier: namespaces, a private root, cgroups, Landlock and seccomp on the host's kernel.
 
+mod prefork;
 mod support;
 
 use std::{os::fd::BorrowedFd, time::Instant};
@@ -18,12 +19,13 @@ use agentbox_core::{
     init::{Init, Stdio, container::Container, protocol::ToInit, tracer::Tracer},
     plan::{Ids, Plan},
     report::Enforced,
-    seccomp,
+    seccomp::{self, Extras, Program},
     sys::{process::Forked, security::token},
 };
 use agentbox_host::cgroup;
 use agentbox_policy::root::Users;
 
+pub(crate) use self::prefork::Prefork;
 use super::native::{
     Running,
     limits::Limiter,
@@ -31,34 +33,58 @@ use super::native::{
 };
 
 pub(super) fn launch(plan: &Plan, stdio: Stdio, expiry: Instant) -> Result<Running<'_>> {
+    launch_with(Prefork::default(), plan, stdio, expiry)
+}
+
+pub(super) fn launch_with(
+    Prefork(waiting): Prefork,
+    plan: &Plan,
+    stdio: Stdio,
+    expiry: Instant,
+) -> Result<Running<'_>> {
     support::check(plan)?;
     let mut warnings = Vec::new();
     let procfs = Procfs::open()?;
     let landlock = choose_landlock(plan, &mut warnings)?;
     let user = identity::choose(plan, &procfs, &mut warnings)?;
-    let limiter = Limiter::new(plan, &user, &procfs, &mut warnings)?;
+    let (cgroups, waiting) = match waiting.transpose()? {
+        Some(waiting) => waiting.fit(plan, &user, &procfs, &mut warnings)?,
+        None => (Limiter::create_cgroups(plan, &procfs, &mut warnings)?, None),
+    };
+    let limiter = Limiter::with(cgroups, plan, &user, &mut warnings)?;
     let tracer = start::tracer(plan);
-    let command = prepare_command(plan, &limiter, tracer.as_ref())?;
+    let (filter, extras) = filter(plan, &limiter, tracer.as_ref())?;
     let enforced = enforced(plan, &limiter, landlock, user.role);
-    let keyring = Keyring::under(&plan.seccomp);
-    let init = Init { invocation: plan.invocation(), command, tracer, keyring, stdio, expiry };
     let other_user = (user.role != identity::Role::Caller).then_some(user.ids);
-    let most_processes = limiter.most_processes();
     let prepared = Prepared { plan, limiter, other_user, enforced, warnings };
-    let fork = |cgroup: Option<BorrowedFd>| fork(plan, most_processes, cgroup, &procfs);
 
-    match prepared.start(init, fork)? {
-        Side::Sandbox(child) => child.run(|init, cgroups, channel| {
-            init.run(Container::new(plan, procfs, user, landlock, &|| cgroups.join())?, channel)
-        }),
-        Side::Supervisor(mut running) => {
-            // With Landlock, `init` sends its rules first.
-            if plan.writes_to_host() && landlock.0 == 0 {
-                running.open_under(None);
-            }
-            map_user(running, &user, plan.process.user, &procfs)
+    let mut running = match waiting {
+        Some((waiting, remainder)) => {
+            let mounts = (remainder, &user.opened.mounts[..]);
+            let running = waiting.launch(prepared, mounts, (filter, extras), stdio, expiry)?;
+            cgroup::sweep();
+            running
         }
+        None => {
+            let command = command(plan, &prepared.limiter, filter, &extras);
+            let (invocation, keyring) = (plan.invocation(), Keyring::under(&plan.seccomp));
+            let init = Init { invocation, command, tracer, keyring, stdio, expiry };
+            let most_processes = prepared.limiter.most_processes();
+            let fork = |cgroup: Option<BorrowedFd>| fork(plan, most_processes, cgroup, &procfs);
+            match prepared.start(init, fork)? {
+                Side::Sandbox(child) => child.run(|init, cgroups, channel| {
+                    let join = || cgroups.join();
+                    init.run(Container::new(plan, procfs, user, landlock, &join)?, channel)
+                }),
+                Side::Supervisor(running) => map_user(running, &user, plan.process.user, &procfs)?,
+            }
+        }
+    };
+    // With Landlock, `init` sends its rules first.
+    if plan.writes_to_host() && landlock.0 == 0 {
+        running.open_under(None);
     }
+    Ok(running)
 }
 
 /// Forks `init` into the plan's namespaces, which lie inside its range of ids if it has one.
@@ -107,19 +133,21 @@ fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
     Ok(abi)
 }
 
-fn prepare_command(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<Command> {
+fn filter(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<(Program, Extras)> {
     let token = token().step("get random bytes")?;
-    let cores = limiter.cores();
-    let extras = seccomp::Extras {
-        fixed_affinity: cores.is_some(),
+    let extras = Extras {
+        fixed_affinity: limiter.cores().is_some(),
         traced: tracer.map(Tracer::calls).unwrap_or_default(),
-        ..seccomp::Extras::supervised(plan, token)
+        ..Extras::supervised(plan, token)
     };
-    let filter = seccomp::for_command(&plan.seccomp, &extras)?;
-    let command = Command::new(limiter.rlimits(plan), cores, filter, &extras)
+    Ok((seccomp::for_command(&plan.seccomp, &extras)?, extras))
+}
+
+fn command(plan: &Plan, limiter: &Limiter, filter: Program, extras: &Extras) -> Command {
+    let command = Command::new(limiter.rlimits(plan), limiter.cores(), filter, extras)
         .labelled_as(&plan.process.attributes);
     let has_range = plan.root_layers.users.is_some();
-    Ok(if has_range { command.changing_user(plan.process.capabilities) } else { command })
+    if has_range { command.changing_user(plan.process.capabilities) } else { command }
 }
 
 pub(super) fn enforced(

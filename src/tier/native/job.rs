@@ -2,7 +2,6 @@
 
 use std::{
     cell::Cell,
-    io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     path::PathBuf,
     time::Instant,
@@ -96,18 +95,8 @@ impl<'a> Job<'a> {
 
     pub(super) fn tell(&self, message: &impl Serialize, fds: &[OwnedFd]) -> Result<()> {
         let fds: Vec<_> = fds.iter().map(AsFd::as_fd).collect();
-        match self.channel.as_ref().map_or(Ok(()), |channel| channel.send_with(message, &fds)) {
-            // It has ended, and its last words are still to be read.
-            Err(error)
-                if matches!(
-                    error.kind(),
-                    io::ErrorKind::BrokenPipe | io::ErrorKind::ConnectionReset
-                ) =>
-            {
-                Ok(())
-            }
-            other => other.step("reach the sandbox's reaper"),
-        }
+        let send = |channel: &Channel| channel.send_unless_gone(message, &fds);
+        self.channel.as_ref().map_or(Ok(()), send).step("reach the sandbox's reaper")
     }
 
     pub(super) fn channel(&self) -> Option<BorrowedFd<'_>> {

@@ -26,11 +26,26 @@ impl Limiter {
         procfs: &Procfs,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        // A call's reaper is one more process.
-        let pids = plan.limits.pids + u32::from(plan.lifetime.is_some());
-        let limits = Limits { pids, ..plan.limits };
-        let cgroups = Cgroups::create(&limits, plan.lifetime.is_some(), procfs, warnings)?;
-        let limiter = Self { cgroups, limits, is_enclosed: false };
+        let cgroups = Self::create_cgroups(plan, procfs, warnings)?;
+        Self::with(cgroups, plan, user, warnings)
+    }
+
+    pub(crate) fn create_cgroups(
+        plan: &Plan,
+        procfs: &Procfs,
+        warnings: &mut Vec<String>,
+    ) -> Result<Cgroups> {
+        Cgroups::create(&limits_of(plan), plan.lifetime.is_some(), procfs, warnings)
+    }
+
+    /// `cgroups` have been created for the limits of `plan`.
+    pub(crate) fn with(
+        cgroups: Cgroups,
+        plan: &Plan,
+        user: &HostUser,
+        warnings: &mut Vec<String>,
+    ) -> Result<Self> {
+        let limiter = Self { cgroups, limits: limits_of(plan), is_enclosed: false };
         let weak: Vec<_> = Controller::ALL
             .into_iter()
             .filter(|&c| limiter.is_weak(c))
@@ -119,6 +134,11 @@ impl Limiter {
         }
         rlimits
     }
+}
+
+/// A call's reaper is one more process.
+fn limits_of(plan: &Plan) -> Limits {
+    Limits { pids: plan.limits.pids + u32::from(plan.lifetime.is_some()), ..plan.limits }
 }
 
 /// The limit on CPU time or file size whose signal ended the command, or a shell's last child.

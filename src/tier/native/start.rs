@@ -82,7 +82,7 @@ pub(crate) fn tracer(plan: &Plan) -> Option<Tracer> {
 }
 
 /// Opening /dev/stdout is checked against the pipe's owner.
-pub(super) fn give_pipes(stdio: &Stdio, to: Option<Ids>) -> Result<()> {
+pub(crate) fn give_pipes(stdio: &Stdio, to: Option<Ids>) -> Result<()> {
     let (Stdio::Pipes(pipes), Some(Ids { uid, gid })) = (stdio, to) else { return Ok(()) };
     let (uid, gid) = (Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)));
     pipes.iter().try_for_each(|pipe| fchown(pipe, uid, gid)).step("hand over the command's pipes")

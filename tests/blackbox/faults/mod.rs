@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         test!(each_step_of_the_process_tier_fails_closed),
         test!(each_step_of_a_change_set_and_a_gateway_fails_closed).locally(&[User]),
         test!(a_kill_at_each_step_leaves_nothing).locally(&[Root, User]),
+        test!(a_kill_at_each_step_of_a_prefork_leaves_nothing).locally(&[Root]),
         test!(a_kill_at_each_step_of_the_process_tier_leaves_nothing).locally(&[User]),
     ]
 }
@@ -140,6 +141,10 @@ fn kill_at_each_step(world: &World, options: &[&str]) {
 
 fn a_kill_at_each_step_leaves_nothing(world: &World) {
     kill_at_each_step(world, &["--workspace", "cow", "--allow", "one.test"]);
+}
+
+fn a_kill_at_each_step_of_a_prefork_leaves_nothing(world: &World) {
+    kill_at_each_step(world, &[]);
 }
 
 fn a_kill_at_each_step_of_the_process_tier_leaves_nothing(world: &World) {

@@ -86,12 +86,21 @@ pub fn confine<L: Launcher>(
     mut launcher: L,
     keyring: Keyring,
 ) -> Result<(L::Output, Option<String>)> {
+    let warning = begin(&mut launcher, keyring)?;
+    Ok((finish(launcher)?, warning))
+}
+
+/// The first half of [`confine`]. A preforked `init` gets its plan between the two.
+pub(crate) fn begin<L: Launcher>(launcher: &mut L, keyring: Keyring) -> Result<Option<String>> {
     launcher.join_cgroups_and_set_ids()?;
     // Only now, because the id maps of a process that is not dumpable can be written only by root.
     leave_caller()?;
-    let warning = keyring.apply(L::NAME)?;
+    keyring.apply(L::NAME)
+}
+
+pub(crate) fn finish<L: Launcher>(mut launcher: L) -> Result<L::Output> {
     launcher.enter_root()?;
-    Ok((launcher.drop_privileges()?, warning))
+    launcher.drop_privileges()
 }
 
 /// For a forked process that serves a sandbox and executes nothing. `prepare` takes what it needs of

@@ -83,19 +83,42 @@ pub fn choose(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -> Resul
     Ok(user)
 }
 
-fn choose_ids(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -> Result<HostUser> {
-    let caller = Ids { uid: geteuid().as_raw(), gid: getegid().as_raw() };
-    let as_caller = |is_real_root| HostUser { is_real_root, ..HostUser::new(Role::Caller, caller) };
-    if caller.uid != 0 {
-        return Ok(as_caller(false));
+/// What [`choose`] gives for a plan whose grants can all be mapped, less their trees.
+pub fn expected(procfs: &Procfs) -> Result<HostUser> {
+    Ok(match Caller::find(procfs)?.stand_in {
+        Some((ids, _)) => HostUser::new(Role::Unprivileged, ids),
+        None => HostUser::new(Role::Caller, Caller::ids()),
+    })
+}
+
+struct Caller {
+    is_real_root: bool,
+    /// For root, the user that owns nothing, if its namespace has one.
+    stand_in: Option<(Ids, Available)>,
+}
+
+impl Caller {
+    fn ids() -> Ids {
+        Ids { uid: geteuid().as_raw(), gid: getegid().as_raw() }
     }
-    let available = Available::read(procfs).step("read the caller's id maps")?;
-    // The kernel's root owns /proc, and is the overflow id wherever it is not mapped.
-    let is_real_root = rustix::fs::stat("/proc").step("inspect /proc")?.st_uid == 0;
-    let Some(id) = UNPRIVILEGED_IDS.into_iter().find(|&id| available.has(id)) else {
-        return Ok(as_caller(is_real_root));
+
+    fn find(procfs: &Procfs) -> Result<Self> {
+        if !geteuid().is_root() {
+            return Ok(Self { is_real_root: false, stand_in: None });
+        }
+        let available = Available::read(procfs).step("read the caller's id maps")?;
+        // The kernel's root owns /proc, and is the overflow id wherever it is not mapped.
+        let is_real_root = rustix::fs::stat("/proc").step("inspect /proc")?.st_uid == 0;
+        let id = UNPRIVILEGED_IDS.into_iter().find(|&id| available.has(id));
+        Ok(Self { is_real_root, stand_in: id.map(|id| (Ids { uid: id, gid: id }, available)) })
+    }
+}
+
+fn choose_ids(plan: &Plan, procfs: &Procfs, warnings: &mut Vec<String>) -> Result<HostUser> {
+    let (caller, Caller { is_real_root, stand_in }) = (Caller::ids(), Caller::find(procfs)?);
+    let Some((unprivileged, available)) = stand_in else {
+        return Ok(HostUser { is_real_root, ..HostUser::new(Role::Caller, caller) });
     };
-    let unprivileged = Ids { uid: id, gid: id };
     let (bind, error) = match open_grants(plan, unprivileged, &available, procfs, warnings)? {
         Ok(opened) => {
             return Ok(HostUser { opened, ..HostUser::new(Role::Unprivileged, unprivileged) });

@@ -104,6 +104,11 @@ pub fn attach(tree: impl AsFd, place: impl AsFd) -> io::Result<()> {
     Ok(move_mount(tree, c"", place, c"", flags)?)
 }
 
+/// As [`attach`], on the entry `name` of `dir`.
+pub(super) fn attach_at(tree: impl AsFd, dir: impl AsFd, name: &OsStr) -> io::Result<()> {
+    Ok(move_mount(tree, c"", dir, name, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH)?)
+}
+
 pub fn is_directory(fd: impl AsFd) -> io::Result<bool> {
     Ok(FileType::from_raw_mode(fstat(fd)?.st_mode) == FileType::Directory)
 }

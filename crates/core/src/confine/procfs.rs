@@ -45,6 +45,10 @@ impl Procfs {
         sys::fs::read_beneath(&self.0, path)
     }
 
+    pub fn open_file(&self, path: &str) -> io::Result<File> {
+        sys::fs::open_beneath(&self.0, path, OFlags::RDONLY)
+    }
+
     pub fn write(&self, path: &str, content: &str) -> io::Result<()> {
         sys::fs::write_beneath(&self.0, path, content)
     }

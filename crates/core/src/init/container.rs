@@ -18,7 +18,7 @@ use crate::{
         landlock::{Abi, Restriction, Rules},
         namespaces,
         procfs::Procfs,
-        rootfs::{self, Rootfs},
+        rootfs::{self, Rootfs, Unfinished},
         users,
     },
     error::{Error, Result, Step, unless_missing},
@@ -37,6 +37,8 @@ pub struct Container<'a> {
     join_cgroups: &'a dyn Fn() -> Result<()>,
     rules: Rules,
     network: Option<PendingNetwork>,
+    /// What a preforked `init` has built, and the indices of those mounts in the plan.
+    begun: Option<(Unfinished, Vec<usize>)>,
 }
 
 impl<'a> Container<'a> {
@@ -48,19 +50,71 @@ impl<'a> Container<'a> {
         landlock: Abi,
         join_cgroups: &'a dyn Fn() -> Result<()>,
     ) -> Result<Self> {
-        let network =
-            plan.namespaces.contains(&Namespace::Network).then(PendingNetwork::start).transpose();
-        let network = network.map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, &procfs))?;
+        let mut container = Self::without_network(plan, procfs, user, landlock, join_cgroups)?;
+        if plan.namespaces.contains(&Namespace::Network) {
+            container.start_network()?;
+        }
+        Ok(container)
+    }
+
+    /// As [`Self::new`], for a process that goes on to [`Self::build_base`].
+    pub(super) fn without_network(
+        plan: &'a Plan,
+        procfs: Procfs,
+        user: HostUser,
+        landlock: Abi,
+        join_cgroups: &'a dyn Fn() -> Result<()>,
+    ) -> Result<Self> {
         let rules = Rules::new(landlock, Restriction::Everything)?;
-        Ok(Self { plan, procfs, user, join_cgroups, rules, network })
+        Ok(Self { plan, procfs, user, join_cgroups, rules, network: None, begun: None })
+    }
+
+    fn start_network(&mut self) -> Result<()> {
+        let refusal = |cause| namespaces::refusal(NETWORK_STEP, cause, &self.procfs);
+        self.network = Some(PendingNetwork::start().map_err(refusal)?);
+        Ok(())
+    }
+
+    /// For a plan that is only a base: does what need not wait for the rest of it.
+    ///
+    /// The network namespace is made on the first core that falls idle: the supervisor's once it has
+    /// sent the plan, or else ours at the end. Any sooner, it would hold up one of the two.
+    pub(super) fn build_base(&mut self, channel: &Channel) -> Result<Unfinished> {
+        const MOUNTS_BETWEEN_LOOKS: usize = 8;
+        // This takes nothing from the capabilities that set-up holds.
+        sys::security::narrow_bounding_set(self.plan.process.capabilities.bounding)
+            .map_err(|cause| namespaces::refusal("clear the bounding set", cause, &self.procfs))?;
+        let mut root = rootfs::begin(self.plan, &mut self.rules)?;
+        let mut lacks_network = self.plan.namespaces.contains(&Namespace::Network);
+        let count = self.plan.mounts.len();
+        for first in (0..count).step_by(MOUNTS_BETWEEN_LOOKS) {
+            let indices = first..count.min(first + MOUNTS_BETWEEN_LOOKS);
+            root = rootfs::extend(root, self.plan, indices, &mut self.rules)?;
+            if lacks_network && channel.is_readable() {
+                self.start_network()?;
+                lacks_network = false;
+            }
+        }
+        if lacks_network {
+            sys::net::enter_new_network()
+                .map_err(|errno| namespaces::refusal(NETWORK_STEP, errno.into(), &self.procfs))?;
+        }
+        Ok(root)
+    }
+
+    /// Goes on with the whole plan, in which the mounts of `root` have the indices `of_base`.
+    pub(super) fn resume(&mut self, plan: &'a Plan, root: Unfinished, of_base: Vec<usize>) {
+        (self.plan, self.begun) = (plan, Some((root, of_base)));
     }
 
     /// Moves into the root that `shown` describes, and into the network namespace. Returns the
     /// handles that the supervisor needs of any root, and the sandbox's `/proc`.
     pub fn enter(&mut self, shown: &Plan, channel: &Channel) -> Result<(Entered, OwnedFd)> {
         let opened = std::mem::take(&mut self.user.opened);
-        let Rootfs { proc, covers, scratch, recorded, warnings } =
-            rootfs::enter(shown, opened, &mut self.rules)?;
+        let Rootfs { proc, covers, scratch, recorded, warnings } = match self.begun.take() {
+            Some((root, of_base)) => rootfs::finish(root, &of_base, shown, opened, &mut self.rules),
+            None => rootfs::enter(shown, opened, &mut self.rules),
+        }?;
         let joined = self.network.take().map_or(Ok(()), PendingNetwork::enter);
         joined.map_err(|cause| namespaces::refusal(NETWORK_STEP, cause, &self.procfs))?;
         // In a sandbox that stays, the user can add a secret or a setting between two calls.

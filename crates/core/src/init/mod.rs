@@ -5,6 +5,7 @@ pub mod container;
 mod control;
 mod descendants;
 pub mod monitor;
+pub mod prefork;
 pub mod process;
 pub mod processes;
 pub mod protocol;
@@ -70,12 +71,15 @@ pub struct Entered {
 impl Init {
     /// Confines this process, starts the command, and stays as its reaper.
     pub fn run(self, steps: impl Steps, channel: &Channel) -> Result<Infallible> {
-        let Self { invocation, command, tracer, keyring, stdio, expiry } = self;
-        let (stdio, entered) = (Some(stdio), Entered::default());
-        let launcher = Supervised { steps, channel, stdio, entered, terminal: None };
-        let ((Entered { listen_sockets, mut warnings, .. }, terminal), warning) =
-            entry::confine(launcher, keyring)?;
-        warnings.extend(warning);
+        let begun = Supervised::begin(steps, self.keyring, channel)?;
+        self.finish(begun)
+    }
+
+    fn finish(self, begun: Supervised<impl Steps>) -> Result<Infallible> {
+        let Self { invocation, command, tracer, keyring: _, stdio, expiry } = self;
+        let channel = begun.channel;
+        let (Entered { listen_sockets, warnings, .. }, terminal) =
+            entry::finish(Supervised { stdio: Some(stdio), ..begun })?;
         let ListenSockets { variables, requests: socket_requests, .. } = listen_sockets;
         let confined =
             Confined { command, variables, socket_requests, tracer, terminal, warnings, expiry };
@@ -90,6 +94,16 @@ struct Supervised<'a, S> {
     stdio: Option<Stdio>,
     entered: Entered,
     terminal: Option<OwnedFd>,
+    warning: Option<String>,
+}
+
+impl<'a, S: Steps> Supervised<'a, S> {
+    fn begin(steps: S, keyring: Keyring, channel: &'a Channel) -> Result<Self> {
+        let entered = Entered::default();
+        let mut this = Self { steps, channel, stdio: None, entered, terminal: None, warning: None };
+        this.warning = entry::begin(&mut this, keyring)?;
+        Ok(this)
+    }
 }
 
 // A change of ids disarms the parent-death signal, so it is armed again after the first step and the last.
@@ -105,6 +119,7 @@ impl<S: Steps> Launcher for Supervised<'_, S> {
 
     fn enter_root(&mut self) -> Result<()> {
         self.entered = self.steps.enter_root(self.channel)?;
+        self.entered.warnings.extend(self.warning.take());
         let mut handles = std::mem::take(&mut self.entered.handles);
         let sockets = self.entered.listen_sockets.sockets.drain(..);
         handles

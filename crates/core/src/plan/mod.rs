@@ -8,6 +8,7 @@ mod network;
 pub mod peer;
 mod protection;
 pub mod reference;
+mod remainder;
 pub mod rule;
 pub mod trust;
 mod units;
@@ -27,6 +28,7 @@ pub use self::{
     mount::{Access, Bind, ChangeSet, FileId, Mount, MountKind, Scratch, Tmpfs, normalise},
     network::{AuditLog, Network, NetworkLevel, Pin, Published, Secret},
     protection::{Autoloaded, ConfigCopy, Git, Reader, WatchedPaths, Workspace},
+    remainder::Remainder,
     units::{Cpus, Period, Size},
     updates::{ReplacedSecret, Updates},
 };
@@ -367,7 +369,7 @@ impl Plan {
 }
 
 /// The five sets of `capabilities(7)`, as masks. Serialises as the names in the bounding set.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Capabilities {
     pub bounding: u64,
     pub effective: u64,
@@ -496,7 +498,7 @@ pub struct Rlimit {
     pub hard: u64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     /// Memory and swap together.
     pub memory: Size,

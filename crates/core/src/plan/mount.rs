@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Ids, Label, Size};
 use crate::text;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mount {
     /// An absolute path inside the sandbox.
     #[serde(with = "text::os")]
@@ -19,7 +19,7 @@ pub struct Mount {
     pub kind: MountKind,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum MountKind {
     /// The root itself, in place of an empty one. It comes first, and ends up read-only unless the
@@ -58,6 +58,7 @@ pub enum MountKind {
     Mask,
     /// Covers the file at the target with a link. Git follows it, also to replace the file.
     Redirect {
+        #[serde(with = "text::os")]
         to: PathBuf,
     },
     /// Puts a layer that ends with the sandbox over the directory at the target.
@@ -69,7 +70,7 @@ pub enum MountKind {
 }
 
 /// A host path, with everything mounted beneath it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bind {
     /// Free of symbolic links.
     #[serde(with = "text::os")]

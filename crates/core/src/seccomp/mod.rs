@@ -8,6 +8,7 @@ pub mod proofread;
 mod shared_host;
 
 use libseccomp::ScmpArch;
+use serde::{Deserialize, Serialize};
 
 pub use self::{bpf::Program, shared_host::Gaps};
 use crate::{
@@ -31,7 +32,7 @@ const NO_SUCH_XATTR: Verdict = Verdict::Errno(61);
 pub const MAX_INSTRUCTIONS: usize = 4096;
 
 /// What the way in which a sandbox is launched adds to its filter.
-#[derive(Default)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Extras {
     /// The launcher's own `execve` and `exit_group` carry this secret in their unused arguments,
     /// so a profile need not list them. The command cannot read its filter, and so cannot copy it.
@@ -59,7 +60,7 @@ const CHANGES_OF_USER: [&str; 11] = [
 ];
 
 /// A filter cannot read the mode of `openat2`, and so cannot keep it from making a set-id file.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Openat2 {
     #[default]
     Unsupported,

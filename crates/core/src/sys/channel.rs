@@ -47,6 +47,15 @@ impl Channel {
         send_descriptors(&self.0, &frame(message)?, fds)
     }
 
+    /// A peer that has ended is no error here, since its last words are still to be read.
+    pub fn send_unless_gone(&self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset};
+        match self.send_with(message, fds) {
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => Ok(()),
+            other => other,
+        }
+    }
+
     /// Sends a message with one system call, which carries `token` for a filter to see.
     pub fn send_past_filter(
         &self,
@@ -234,20 +243,5 @@ impl From<OwnedFd> for Channel {
 impl From<Channel> for OwnedFd {
     fn from(channel: Channel) -> Self {
         channel.0.into()
-    }
-}
-
-/// A descriptor whose last close takes a while. Dropping this leaves that to the kernel, which
-/// collects sockets that hold only each other. Before Linux 6.8 it does so at once.
-pub struct ClosedByKernel(pub OwnedFd);
-
-impl Drop for ClosedByKernel {
-    fn drop(&mut self) {
-        // After a failure the close is merely slow.
-        if let Ok((sender, receiver)) = UnixStream::pair() {
-            let _ = send_descriptors(&sender, &[0], &[self.0.as_fd(), receiver.as_fd()]);
-            // Our own copy must go before the sockets do, or it would be the last.
-            self.0 = sender.into();
-        }
     }
 }

@@ -9,6 +9,7 @@ pub mod attributes;
 pub mod bpf;
 pub mod canary;
 pub mod channel;
+pub mod close;
 pub mod fs;
 pub mod in_root;
 pub mod interrupt;

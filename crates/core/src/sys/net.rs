@@ -1,4 +1,4 @@
-//! Makes a network namespace on another core.
+//! Makes a network namespace, if need be on another core.
 //!
 //! That takes the kernel about as long as building the whole root does, and the two do not depend
 //! on each other.
@@ -16,10 +16,7 @@ use rustix::{
     ioctl::{Opcode, Setter, ioctl},
     net::{AddressFamily, SocketFlags, SocketType, socket_with},
     process::Pid,
-    thread::{
-        LinkNameSpaceType, UnshareFlags, move_into_link_name_space, sched_getaffinity,
-        sched_getcpu, sched_setaffinity, unshare_unsafe,
-    },
+    thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space, unshare_unsafe},
 };
 
 use super::{check, process};
@@ -48,7 +45,8 @@ impl PendingNetwork {
             // SAFETY: this is the pointer made below, whose target is not freed while we live.
             let result = unsafe { &*result.cast::<AtomicI32>() };
             result.store(
-                make().map_or_else(|errno| -errno.raw_os_error(), IntoRawFd::into_raw_fd),
+                enter_new_network()
+                    .map_or_else(|errno| -errno.raw_os_error(), IntoRawFd::into_raw_fd),
                 Ordering::Release,
             );
             0
@@ -64,8 +62,7 @@ impl PendingNetwork {
         let pid =
             check(unsafe { libc::clone(helper, top, flags, (&raw mut shared.result).cast()) })?;
         let helper = Pid::from_raw(pid).ok_or(Errno::INVAL)?;
-        // With no other core, or no right to choose one, it only takes longer.
-        let _ = keep_off_our_core(helper);
+        process::keep_off_our_core(helper);
         Ok(Self { helper, shared })
     }
 
@@ -84,15 +81,8 @@ impl PendingNetwork {
     }
 }
 
-/// The supervisor is still running when the helper is born, so on a small machine the scheduler sees
-/// no idle core, and would have the helper take turns with us.
-fn keep_off_our_core(helper: Pid) -> Result<(), Errno> {
-    let mut others = sched_getaffinity(None)?;
-    others.unset(sched_getcpu());
-    sched_setaffinity(Some(helper), &others)
-}
-
-fn make() -> Result<OwnedFd, Errno> {
+/// Moves this process into a new namespace, whose loopback interface is up. Returns a socket in it.
+pub fn enter_new_network() -> Result<OwnedFd, Errno> {
     // SAFETY: unlike CLONE_FILES, this flag changes nothing that Rust relies on.
     unsafe { unshare_unsafe(UnshareFlags::NEWNET) }?;
     raise_loopback()

@@ -15,11 +15,11 @@ use std::{
 
 use rustix::{
     event::PollFlags,
-    pipe::{PipeFlags, pipe_with},
     process::{
         Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, getpid, getppid, pidfd_open,
         pidfd_send_signal, set_parent_process_death_signal, waitid,
     },
+    thread::{sched_getaffinity, sched_getcpu, sched_setaffinity},
 };
 
 use super::check;
@@ -136,39 +136,14 @@ pub fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Fo
     })
 }
 
-/// A descriptor whose last close blocks: inotify's waits for a grace period, and an overlay's syncs
-/// a whole file system. Dropping it leaves that close to a child for which nobody waits.
-pub struct SlowToClose(Option<OwnedFd>);
-
-impl SlowToClose {
-    pub fn new(fd: OwnedFd) -> Self {
-        Self(Some(fd))
-    }
-}
-
-impl AsFd for SlowToClose {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_ref().expect("only dropping it takes the descriptor").as_fd()
-    }
-}
-
-impl Drop for SlowToClose {
-    /// After a failure here the close is merely slow.
-    fn drop(&mut self) {
-        let Ok((signal, _alive)) = pipe_with(PipeFlags::CLOEXEC) else { return };
-        let Some(fd) = self.0.take() else { return };
-        match fork_into(0, None) {
-            Ok(Forked::Child) => {
-                // The pipe ends once the parent has closed its copy of the descriptor.
-                let _ = close_all_from(0, &[fd.as_fd(), signal.as_fd()]);
-                let _ = rustix::process::chdir(c"/");
-                let _ = rustix::io::read(&signal, &mut [0; 1]);
-                exit(0)
-            }
-            Ok(Forked::Parent(child)) => child.detach(),
-            Err(_) => {}
-        }
-    }
+/// For a child that is to work beside us. On a small machine the scheduler often sees no idle core
+/// at a fork, and would have the two take turns.
+pub fn keep_off_our_core(child: Pid) {
+    // With no other core, or no right to choose one, it only takes longer.
+    let _ = sched_getaffinity(None).and_then(|mut others| {
+        others.unset(sched_getcpu());
+        sched_setaffinity(Some(child), &others)
+    });
 }
 
 /// Runs `child` in a new process that borrows this one's memory and descriptors, and returns

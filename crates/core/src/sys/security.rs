@@ -12,7 +12,9 @@ use super::check;
 ///
 /// Goes by number until the kernel knows no more, so one newer than this program is dropped too.
 pub fn narrow_bounding_set(keep: u64) -> io::Result<()> {
-    for number in (0..64u64).filter(|number| keep & (1 << number) == 0) {
+    // Asking costs a tenth of what dropping does, except on gVisor.
+    let is_gone = |number| !super::kernel::is_gvisor() && is_in_bounding_set(number) == Some(false);
+    for number in (0..64u64).filter(|&number| keep & (1 << number) == 0 && !is_gone(number)) {
         // SAFETY: the call takes no pointer.
         match check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, number, 0usize, 0usize, 0usize) }) {
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) && number > 0 => break,
@@ -78,13 +80,16 @@ pub fn unshare(namespaces: libc::c_int) -> io::Result<()> {
     check(unsafe { libc::unshare(namespaces & known) }).map(drop)
 }
 
+/// `None` for a capability that the kernel does not know.
+fn is_in_bounding_set(number: u64) -> Option<bool> {
+    // SAFETY: the call takes no pointer.
+    let answer = unsafe { libc::prctl(libc::PR_CAPBSET_READ, number, 0usize, 0usize, 0usize) };
+    check(answer).ok().map(|is_held| is_held == 1)
+}
+
 /// The capabilities that the kernel knows, and those of them in our bounding set.
 pub fn bounding_set() -> (u64, u64) {
-    let read = |number: u64| {
-        // SAFETY: the call takes no pointer.
-        check(unsafe { libc::prctl(libc::PR_CAPBSET_READ, number, 0usize, 0usize, 0usize) }).ok()
-    };
-    let answers = (0..64).map_while(|number| Some((1 << number, read(number)? == 1)));
+    let answers = (0..64).map_while(|number| Some((1 << number, is_in_bounding_set(number)?)));
     answers.fold((0, 0), |(known, held), (bit, is_held)| {
         (known | bit, if is_held { held | bit } else { held })
     })

@@ -6,6 +6,7 @@ mod v1;
 mod v2;
 
 use std::{
+    fs::File,
     io,
     os::fd::{BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
@@ -14,7 +15,8 @@ use std::{
 
 use agentbox_core::{
     confine::procfs::Procfs,
-    error::{Result, Step},
+    error::Result,
+    init::prefork::join_cgroups,
     plan::Limits,
     sys::fs::{open_exact, read_beneath, write_beneath},
 };
@@ -24,6 +26,12 @@ use self::record::Record;
 pub use self::record::sweep;
 
 pub const MOUNT_POINT: &str = "/sys/fs/cgroup";
+
+/// Whether the host has only the v2 hierarchy, in which a process should be born in its cgroup.
+/// Moving one there takes the kernel some milliseconds.
+pub fn is_unified() -> bool {
+    rustix::fs::statfs(MOUNT_POINT).is_ok_and(|fs| fs.f_type == libc::CGROUP2_SUPER_MAGIC)
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Controller {
@@ -157,7 +165,12 @@ impl Cgroups {
 
     /// Moves the calling process, which has one thread, into the v1 cgroups.
     pub fn join(&self) -> Result<()> {
-        self.v1.join().step("join the sandbox's cgroups")
+        join_cgroups(self.task_files())
+    }
+
+    /// The `tasks` file of each v1 cgroup.
+    pub fn task_files(&self) -> &[File] {
+        &self.v1.task_files
     }
 
     /// Becomes ready when [`Self::out_of_memory`] may have changed.

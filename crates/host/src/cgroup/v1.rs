@@ -2,7 +2,7 @@
 
 use std::{
     fs::{self, File},
-    io::{self, Write},
+    io,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     path::{Path, PathBuf},
 };
@@ -42,7 +42,7 @@ pub(super) fn parent(controller: Controller, own: &Path) -> Option<PathBuf> {
 pub(super) struct Groups {
     dirs: Vec<(Controller, PathBuf)>,
     /// Opened by the caller, whose credentials the kernel checks.
-    task_files: Vec<File>,
+    pub task_files: Vec<File>,
     oom: Option<OomWatch>,
 }
 
@@ -100,11 +100,6 @@ impl Groups {
 
     pub(super) fn has(&self, controller: Controller) -> bool {
         self.dir(controller).is_some()
-    }
-
-    /// A thread that moves itself spares the kernel a global lock, and its wait of some milliseconds.
-    pub(super) fn join(&self) -> io::Result<()> {
-        self.task_files.iter().try_for_each(|mut tasks| tasks.write_all(b"0"))
     }
 
     pub(super) fn oom_event(&self) -> Option<BorrowedFd<'_>> {

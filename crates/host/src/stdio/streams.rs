@@ -128,6 +128,11 @@ impl Streams {
         }
     }
 
+    /// Whether stdin is a terminal that is another job's for now.
+    pub fn is_in_background(&self) -> bool {
+        !self.may_read_stdin
+    }
+
     pub fn release_terminal(&mut self) {
         self.terminal.iter_mut().for_each(Terminal::release);
     }

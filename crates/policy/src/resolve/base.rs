@@ -23,8 +23,10 @@ pub(super) fn mounts(
     memory: Size,
     network: &Network,
 ) -> Vec<Mount> {
-    let mut mounts =
-        image.map_or_else(system::mounts, |_| system::topology().into_iter().collect());
+    let mut mounts = match image {
+        Some(_) => system::topology().into_iter().collect(),
+        None => host.system_mounts().to_vec(),
+    };
     let has_tools_in_home = image.is_some_and(|image| image.has(&host.real_home));
     let image = image.and_then(Image::foreign);
     mounts.push(Mount::new("/proc", MountKind::Proc));

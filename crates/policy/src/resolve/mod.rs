@@ -1,6 +1,7 @@
 //! Turns a policy and the facts of the host into a plan.
 
 mod base;
+mod base_plan;
 pub(super) mod call;
 pub mod env;
 mod filesystem;
@@ -31,11 +32,12 @@ use agentbox_core::{
 };
 use agentbox_host::{Host, lookup};
 
-use self::{filesystem::Request, image::Image};
 pub use self::{
+    base_plan::base_plan,
     own_files::{create_output, refuse_fifo},
     process::{ids_in_image, no_core_dumps},
 };
+use self::{filesystem::Request, image::Image};
 use crate::{Layers, Settings, home::Home, profile, root::Wanted, values};
 
 /// Less than this does not start a program. It is Docker's minimum too.

@@ -8,7 +8,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use agentbox_core::sys::{self, owner::as_owner, process::SlowToClose};
+use agentbox_core::sys::{self, close::SlowToClose, owner::as_owner};
 use rustix::{
     fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags},
     io::Errno,

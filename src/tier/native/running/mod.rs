@@ -22,9 +22,10 @@ use agentbox_core::{
     report::{Denial, Enforced},
     seccomp::Program,
     sys::{
-        channel::{Channel, ClosedByKernel},
+        channel::Channel,
+        close::{ClosedByKernel, SlowToClose},
         fs::read_from_start,
-        process::{Child, SlowToClose},
+        process::Child,
     },
 };
 use agentbox_host::cgroup::Controller;
@@ -94,7 +95,7 @@ pub(crate) struct Running<'a> {
 
 impl<'a> Running<'a> {
     /// `filter` is what the command's would answer with no listener.
-    pub(super) fn new(
+    pub(crate) fn new(
         prepared: Prepared<'a>,
         filter: Program,
         init: Child,

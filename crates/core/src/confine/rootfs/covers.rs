@@ -43,12 +43,12 @@ impl Builder<'_> {
     pub(super) fn mask(&mut self, target: &Path) -> io::Result<()> {
         self.cover(target, |builder, place| {
             if !mount::is_directory(&place)? {
-                return mount::cover(place, &builder.backstage, mount::EMPTY.as_ref());
+                return mount::cover(place, &builder.built.backstage, mount::EMPTY.as_ref());
             }
             // Sealed later, because a grant may name one file in a secret directory.
             let cover = builder.own_tmpfs(&[("mode", "755")], NOSUID_NODEV | NO_EXEC)?;
             mount::attach(&cover, place)?;
-            builder.to_seal.push(cover);
+            builder.built.to_seal.push(cover);
             Ok(())
         })
     }
@@ -56,12 +56,12 @@ impl Builder<'_> {
     /// The link is kept under the last name in `to`, so that it can be mounted again.
     pub(super) fn redirect(&mut self, target: &Path, to: &Path) -> io::Result<()> {
         let name = to.file_name().ok_or(Errno::INVAL)?;
-        match fs::symlinkat(to, &self.backstage, name) {
+        match fs::symlinkat(to, &self.built.backstage, name) {
             // The file appears in more than one place.
             Ok(()) | Err(Errno::EXIST) => {}
             Err(errno) => return Err(errno.into()),
         }
-        self.cover(target, |builder, place| mount::cover(place, &builder.backstage, name))
+        self.cover(target, |builder, place| mount::cover(place, &builder.built.backstage, name))
     }
 }
 

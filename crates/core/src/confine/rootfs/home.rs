@@ -25,13 +25,13 @@ impl Builder<'_> {
         let stand_in = self.own_tmpfs(&[("mode", "700")], NOSUID_NODEV).step("prepare the home")?;
         self.attach(&stand_in, target)?;
         self.rules.allow(tree.as_fd(), Grant::Write)?;
-        self.home = Some((target.to_owned(), tree));
+        self.built.home = Some((target.to_owned(), tree));
         Ok(())
     }
 
     /// The mount points are there already.
     pub(super) fn mount_home(&mut self) -> Result<()> {
-        let Some((home, tree)) = self.home.take() else { return Ok(()) };
+        let Some((home, tree)) = self.built.home.take() else { return Ok(()) };
         let mut finished = vec![(home.as_path(), tree)];
         for mount in self.plan.mounts_on(&home).into_iter().filter(|mount| mount.is_attached()) {
             match self.open(&mount.target) {

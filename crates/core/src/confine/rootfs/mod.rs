@@ -6,11 +6,14 @@
 mod covers;
 mod home;
 mod overlays;
+mod pivot;
+mod proc;
 
 use std::{
     ffi::OsStr,
     fs::File,
     io::{self, Write},
+    ops::Range,
     os::fd::{AsFd, OwnedFd},
     path::{Path, PathBuf},
 };
@@ -19,10 +22,11 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use rustix::{
     fs::{self, FileType, Mode, OFlags, ResolveFlags},
     io::Errno,
-    mount::{MountPropagationFlags, UnmountFlags, mount_bind, mount_change, unmount},
-    process::{fchdir, pivot_root, umask},
+    mount::{MountPropagationFlags, mount_change},
+    process::umask,
 };
 
+pub use self::pivot::{change_directory, pivot_into};
 use super::{
     base_root::BaseRoot,
     identity::Opened,
@@ -32,29 +36,11 @@ use super::{
 use crate::{
     error::{Error, Result, Step},
     plan::{Access, Bind, ChangeSet, FileId, Ids, Mount, MountKind, Plan, Tmpfs},
-    sabotage::omits,
     sys::{
         self,
-        fs::{Depth, open_exact, restrict_mount},
+        fs::{Depth, restrict_mount},
     },
 };
-
-/// Parts of `/proc` that act on the whole kernel.
-const PROC_READ_ONLY: [&str; 5] = ["bus", "fs", "irq", "sys", "sysrq-trigger"];
-
-/// Parts of `/proc` that tell of the host, each with the directory or file that covers it.
-const PROC_MASKED: [(&str, &str); 10] = [
-    ("acpi", "void"),
-    ("asound", "void"),
-    ("interrupts", "empty"),
-    ("kcore", "empty"),
-    ("keys", "empty"),
-    ("latency_stats", "empty"),
-    ("sched_debug", "empty"),
-    ("scsi", "void"),
-    ("timer_list", "empty"),
-    ("timer_stats", "empty"),
-];
 
 /// What the supervisor needs of the finished root.
 pub struct Rootfs {
@@ -68,13 +54,34 @@ pub struct Rootfs {
     pub recorded: Vec<OwnedFd>,
 }
 
+/// A root that is being built.
+pub struct Unfinished {
+    root: OwnedFd,
+    /// Until a writable part of the image has it watched as scratch space.
+    images_layer: Option<OwnedFd>,
+    /// The directory that /proc covers.
+    backstage: OwnedFd,
+    /// The file systems that we made, on which alone mount points may be created.
+    own_devices: Vec<u64>,
+    /// Mounts that become read-only once all that lies beneath them is in place.
+    to_seal: Vec<OwnedFd>,
+    /// Siblings come one after another, so this spares most look-ups.
+    last_parent: Option<(PathBuf, OwnedFd)>,
+    warnings: Vec<String>,
+    proc: Option<OwnedFd>,
+    scratch: Vec<(usize, OwnedFd)>,
+    recorded: Vec<OwnedFd>,
+    /// A home that lasts, until it is mounted.
+    home: Option<(PathBuf, OwnedFd)>,
+    callers_umask: Mode,
+}
+
+/// Builds the whole root, and moves into it.
 pub fn enter(plan: &Plan, opened: Opened, rules: &mut Rules) -> Result<Rootfs> {
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
-        .step("keep the sandbox's mounts from the host")?;
+    make_private()?;
     let callers_umask = umask(Mode::empty());
     let change_set =
         plan.recording.as_ref().map(|set| Ok((set, overlays::open_set(set, opened.change_set)?)));
-    let or_unopened = |trees: Vec<_>| trees.into_iter().chain(std::iter::repeat_with(|| None));
     let open = |(bind, tree): (_, Option<_>)| tree.map_or_else(|| mount::clone_source(bind), Ok);
     let mut mounts = plan.mounts.iter().zip(or_unopened(opened.mounts)).enumerate().peekable();
     let base_root =
@@ -88,7 +95,8 @@ pub fn enter(plan: &Plan, opened: Opened, rules: &mut Rules) -> Result<Rootfs> {
             }
             _ => BaseRoot::empty().step("create the sandbox's root")?,
         };
-    let mut builder = Builder::new(plan, base_root, rules, change_set.transpose()?)?;
+    let built = Unfinished::new(plan, base_root, rules, callers_umask)?;
+    let mut builder = Builder { plan, built, rules, change_set: change_set.transpose()? };
     let mut mounts: Vec<_> = mounts.collect();
     // Now, before another mount can cover the image there.
     for (_, (mount, tree)) in &mut mounts {
@@ -100,44 +108,63 @@ pub fn enter(plan: &Plan, opened: Opened, rules: &mut Rules) -> Result<Rootfs> {
     for (index, (mount, tree)) in mounts {
         builder.add(index, mount, tree)?;
     }
-    // What one user installs in an image is for its others too.
-    let is_private = plan.has_writable_root() && !plan.writes_to_host();
-    umask(if is_private { Mode::from(0o022) } else { callers_umask });
     builder.pivot()
 }
 
-struct Builder<'a> {
-    plan: &'a Plan,
-    root: OwnedFd,
-    /// Until a writable part of the image has it watched as scratch space.
-    images_layer: Option<OwnedFd>,
-    /// The directory that /proc covers.
-    backstage: OwnedFd,
-    rules: &'a mut Rules,
-    /// The file systems that we made, on which alone mount points may be created.
-    own_devices: Vec<u64>,
-    /// Mounts that become read-only once all that lies beneath them is in place.
-    to_seal: Vec<OwnedFd>,
-    /// Siblings come one after another, so this spares most look-ups.
-    last_parent: Option<(PathBuf, OwnedFd)>,
-    /// What takes the changes to a private bind.
-    layer: Tmpfs,
-    /// The directory that takes the changes to a copy-on-write bind.
-    change_set: Option<(&'a ChangeSet, OwnedFd)>,
-    warnings: Vec<String>,
-    proc: Option<OwnedFd>,
-    scratch: Vec<(usize, OwnedFd)>,
-    recorded: Vec<OwnedFd>,
-    /// A home that lasts, until it is mounted.
-    home: Option<(PathBuf, OwnedFd)>,
+/// An empty root, for a `base` that has no image and no grant.
+pub fn begin(base: &Plan, rules: &mut Rules) -> Result<Unfinished> {
+    make_private()?;
+    let callers_umask = umask(Mode::empty());
+    let base_root = BaseRoot::empty().step("create the sandbox's root")?;
+    Unfinished::new(base, base_root, rules, callers_umask)
 }
 
-impl<'a> Builder<'a> {
+/// Adds those mounts of `base` that have these indices.
+pub fn extend(
+    built: Unfinished,
+    base: &Plan,
+    mut indices: Range<usize>,
+    rules: &mut Rules,
+) -> Result<Unfinished> {
+    let mut builder = Builder { plan: base, built, rules, change_set: None };
+    indices.try_for_each(|index| builder.add(index, &base.mounts[index], None))?;
+    Ok(builder.built)
+}
+
+/// Adds the other mounts of `plan` to those of its base, and moves into the root. `of_base`
+/// are the indices that the mounts of the base have in `plan`, in ascending order.
+pub fn finish(
+    mut built: Unfinished,
+    of_base: &[usize],
+    plan: &Plan,
+    opened: Opened,
+    rules: &mut Rules,
+) -> Result<Rootfs> {
+    built.scratch.iter_mut().for_each(|(index, _)| *index = of_base[*index]);
+    let mut builder = Builder { plan, built, rules, change_set: None };
+    for (index, (mount, tree)) in plan.mounts.iter().zip(or_unopened(opened.mounts)).enumerate() {
+        if of_base.binary_search(&index).is_err() {
+            builder.add(index, mount, tree)?;
+        }
+    }
+    builder.pivot()
+}
+
+fn make_private() -> Result<()> {
+    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)
+        .step("keep the sandbox's mounts from the host")
+}
+
+fn or_unopened(trees: Vec<Option<OwnedFd>>) -> impl Iterator<Item = Option<OwnedFd>> {
+    trees.into_iter().chain(std::iter::repeat_with(|| None))
+}
+
+impl Unfinished {
     fn new(
-        plan: &'a Plan,
+        plan: &Plan,
         base_root: BaseRoot,
-        rules: &'a mut Rules,
-        change_set: Option<(&'a ChangeSet, OwnedFd)>,
+        rules: &mut Rules,
+        callers_umask: Mode,
     ) -> Result<Self> {
         let root = base_root.root;
         let make = || -> io::Result<_> {
@@ -163,24 +190,31 @@ impl<'a> Builder<'a> {
             if plan.has_writable_root() { Grant::Write } else { Grant::Read },
         )?;
         Ok(Self {
-            plan,
             root,
             images_layer: base_root.layer,
-            rules,
+            backstage,
             own_devices: vec![device],
             to_seal: Vec::new(),
-            backstage,
             last_parent: None,
-            layer: plan.limits.private_layer(),
-            change_set,
             warnings: Vec::new(),
             proc: None,
             scratch: Vec::new(),
             recorded: Vec::new(),
             home: None,
+            callers_umask,
         })
     }
+}
 
+struct Builder<'a> {
+    plan: &'a Plan,
+    built: Unfinished,
+    rules: &'a mut Rules,
+    /// The directory that takes the changes to a copy-on-write bind.
+    change_set: Option<(&'a ChangeSet, OwnedFd)>,
+}
+
+impl Builder<'_> {
     fn add(&mut self, index: usize, mount: &Mount, tree: Option<OwnedFd>) -> Result<()> {
         let target = mount.target.as_path();
         let shown = target.display();
@@ -202,7 +236,7 @@ impl<'a> Builder<'a> {
                 self.rules.allow(devpts.as_fd(), Grant::Device)
             }
             MountKind::Directory => {
-                self.open_or_create(target, true).map(drop).step(format_args!("create {shown}"))
+                self.open_or_create(target).map(drop).step(format_args!("create {shown}"))
             }
             MountKind::Closed => self
                 .in_own_parent(target, |dir, name| {
@@ -259,7 +293,7 @@ impl<'a> Builder<'a> {
     /// As a mount of its own, it stays writable when the root is made read-only. A writable root needs none.
     fn clone_writable(&mut self, target: &Path) -> io::Result<Option<OwnedFd>> {
         let is_missing = self.open(target).is_err();
-        let place = self.open_or_create(target, true)?;
+        let place = self.open_or_create(target)?;
         if self.plan.has_writable_root() {
             let Ids { uid, gid } = self.plan.process.user;
             let (uid, gid) = (Some(fs::Uid::from_raw(uid)), Some(fs::Gid::from_raw(gid)));
@@ -274,13 +308,13 @@ impl<'a> Builder<'a> {
         if !mode.contains(Mode::RWXU) && mount::is_directory(&place)? {
             fs::chmodat(&place, ".", mode | Mode::RWXU, fs::AtFlags::empty())?;
         }
-        self.last_parent = None;
+        self.built.last_parent = None;
         mount::clone_tree(place).map(Some)
     }
 
     fn unseal(&mut self, index: usize, target: &Path, tree: &OwnedFd) -> Result<()> {
         self.attach(tree, target)?;
-        self.scratch.extend(self.images_layer.take().map(|layer| (index, layer)));
+        self.built.scratch.extend(self.built.images_layer.take().map(|layer| (index, layer)));
         self.rules.allow(tree.as_fd(), Grant::Write)
     }
 
@@ -296,10 +330,10 @@ impl<'a> Builder<'a> {
         let mount = self.sized_tmpfs(tmpfs).step(format_args!("create {}", target.display()))?;
         self.attach(&mount, target)?;
         if tmpfs.access == Access::ReadOnly {
-            self.to_seal.push(mount);
+            self.built.to_seal.push(mount);
         } else {
             self.rules.allow(mount.as_fd(), Grant::Write)?;
-            self.scratch.push((index, mount));
+            self.built.scratch.push((index, mount));
         }
         Ok(())
     }
@@ -310,7 +344,7 @@ impl<'a> Builder<'a> {
         attributes: rustix::mount::MountAttrFlags,
     ) -> io::Result<OwnedFd> {
         let mount = mount::create("tmpfs", options, attributes)?;
-        self.own_devices.push(fs::fstat(&mount)?.st_dev);
+        self.built.own_devices.push(fs::fstat(&mount)?.st_dev);
         Ok(mount)
     }
 
@@ -327,44 +361,6 @@ impl<'a> Builder<'a> {
             .map_err(|error| error.with_remedy("restore the host's device node"))?;
         self.attach(&tree, path)?;
         self.rules.allow(tree.as_fd(), Grant::Device)
-    }
-
-    fn proc(&mut self, target: &Path) -> Result<()> {
-        let proc = mount::create("proc", &[], NOSUID_NODEV | NO_EXEC).step("mount a private /proc").map_err(|error| {
-            error.with_remedy("the kernel refuses where parts of the caller's /proc are masked, as they are in Docker; start the container with --security-opt systempaths=unconfined, or use --tier process")
-        })?;
-        self.attach(&proc, target)?;
-        // The filter refuses nested namespaces already. This holds should it ever miss a way.
-        if !omits("namespace-cap") {
-            sys::fs::write_beneath(&proc, "sys/user/max_user_namespaces", "0")
-                .step("forbid nested user namespaces")?;
-        }
-        if !omits("proc-masks") {
-            self.protect_proc(&proc, target)?;
-        }
-        self.rules.allow(proc.as_fd(), Grant::Device)?;
-        self.proc = Some(proc);
-        Ok(())
-    }
-
-    /// By name, which takes one call for each where descriptors take seven. That is safe here
-    /// alone: the procfs is new, and nobody else has been in this root.
-    fn protect_proc(&self, proc: &OwnedFd, target: &Path) -> Result<()> {
-        fs::mkdirat(&self.backstage, "void", Mode::from(0o555))
-            .and_then(|()| fchdir(&self.backstage))
-            .step("prepare the masks of /proc")?;
-        let sealed = PROC_READ_ONLY.map(|name| (name, None));
-        let masked = PROC_MASKED.map(|(name, cover)| (name, Some(cover)));
-        for (name, cover) in sealed.into_iter().chain(masked) {
-            let place = format!("..{}/{name}", target.display());
-            match mount_bind(cover.unwrap_or(&place), &place) {
-                Err(Errno::NOENT) => {}
-                other => other.step(format_args!("protect /proc/{name}"))?,
-            }
-        }
-        restrict_mount(proc.as_fd(), READ_ONLY | NO_EXEC, Depth::Recursive, None)
-            .and_then(|()| sys::fs::unseal_mount(proc.as_fd()))
-            .step("make parts of /proc read-only")
     }
 
     fn file(&mut self, target: &Path, content: &[u8]) -> io::Result<()> {
@@ -398,8 +394,16 @@ impl<'a> Builder<'a> {
     }
 
     fn attach(&mut self, tree: &OwnedFd, target: &Path) -> Result<()> {
-        let mut attach =
-            || mount::attach(tree, self.open_or_create(target, mount::is_directory(tree)?)?);
+        let mut attach = || {
+            let is_directory = mount::is_directory(tree)?;
+            // What has just been made is no link, so it need not be opened first.
+            let on_new = self.in_own_parent(target, |dir, name| {
+                create(dir, name, is_directory).map(|()| mount::attach_at(tree, dir, name))
+            });
+            on_new.or_else(|not_created| {
+                self.open_existing(target, not_created).map(|place| mount::attach(tree, place))
+            })?
+        };
         attach().step(format_args!("mount {}", target.display())).map_err(|error| {
             match error.raw_os_error() {
                 Some(libc::EROFS) => Error::input(format!(
@@ -423,27 +427,23 @@ impl<'a> Builder<'a> {
     /// Follows no link: one in a workspace could send a mount over `/proc`, or over the programs.
     fn open(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
         let resolve = ResolveFlags::IN_ROOT | ResolveFlags::NO_SYMLINKS;
-        sys::fs::open_resolving(&self.root, path, OFlags::PATH, resolve)
+        sys::fs::open_resolving(&self.built.root, path, OFlags::PATH, resolve)
     }
 
-    fn open_or_create(&mut self, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
+    /// Opens the directory at `path`, which is made if need be.
+    fn open_or_create(&mut self, path: &Path) -> io::Result<OwnedFd> {
         let created = self.in_own_parent(path, |dir, name| {
-            let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
-            if !is_directory {
-                return fs::openat(
-                    dir,
-                    name,
-                    flags | OFlags::CREATE | OFlags::EXCL,
-                    Mode::from(0o644),
-                );
-            }
-            fs::mkdirat(dir, name, Mode::from(0o755))?;
-            fs::openat(dir, name, flags | OFlags::PATH, Mode::empty())
+            create(dir, name, true)?;
+            sys::fs::open_handle(dir, name, OFlags::NOFOLLOW)
         });
-        created.or_else(|not_created| match self.open(path) {
+        created.or_else(|not_created| self.open_existing(path, not_created))
+    }
+
+    fn open_existing(&self, path: &Path, not_created: io::Error) -> io::Result<OwnedFd> {
+        match self.open(path) {
             Err(Errno::NOENT) => Err(not_created),
             existing => Ok(existing?),
-        })
+        }
     }
 
     /// Calls `create` with the directory that holds `path`, made if need be, and the name in it.
@@ -454,72 +454,51 @@ impl<'a> Builder<'a> {
         create: impl FnOnce(&OwnedFd, &OsStr) -> rustix::io::Result<T>,
     ) -> io::Result<T> {
         let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
-        let dir = match self.last_parent.take() {
+        let dir = match self.built.last_parent.take() {
             Some((last, dir)) if last == parent => dir,
             _ => {
                 let dir = match self.open(parent) {
-                    Err(Errno::NOENT) => self.open_or_create(parent, true)?,
+                    Err(Errno::NOENT) => self.open_or_create(parent)?,
                     existing => existing?,
                 };
-                if !self.own_devices.contains(&fs::fstat(&dir)?.st_dev) {
+                if !self.built.own_devices.contains(&fs::fstat(&dir)?.st_dev) {
                     return Err(Errno::ROFS.into());
                 }
                 dir
             }
         };
-        let (_, dir) = self.last_parent.insert((parent.to_owned(), dir));
+        let (_, dir) = self.built.last_parent.insert((parent.to_owned(), dir));
         Ok(create(dir, name)?)
     }
 
     fn pivot(mut self) -> Result<Rootfs> {
-        let root = Some(&self.root).filter(|_| !self.plan.has_writable_root());
-        for mount in self.to_seal.iter().chain(root) {
+        // What one user installs in an image is for its others too.
+        let is_private = self.plan.has_writable_root() && !self.plan.writes_to_host();
+        umask(if is_private { Mode::from(0o022) } else { self.built.callers_umask });
+        let root = Some(&self.built.root).filter(|_| !self.plan.has_writable_root());
+        for mount in self.built.to_seal.iter().chain(root) {
             restrict_mount(mount.as_fd(), READ_ONLY, Depth::Top, None)
                 .step("make the root read-only")?;
         }
         self.mount_home()?;
-        pivot_into(&self.root, false)?;
+        pivot_into(&self.built.root, false)?;
         // Whatever is still stacked on the root is what `..` leads to.
         let identify =
             |path| fs::stat(path).map(|stat| FileId::from(&stat)).step("inspect the root");
         if identify("/..")? != identify("/")? {
             return Err(Error::setup("the host's root is still attached to the sandbox's"));
         }
-        let proc = self.proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
-        let Self { backstage: covers, warnings, scratch, recorded, .. } = self;
+        let Unfinished { proc, backstage: covers, warnings, scratch, recorded, .. } = self.built;
+        let proc = proc.ok_or_else(|| Error::setup("the plan mounts no /proc"))?;
         Ok(Rootfs { proc, covers, warnings, scratch, recorded })
     }
 }
 
-/// Makes `root` the root, and detaches the old one, whose mounts may still be peers of the host's.
-pub fn pivot_into(root: &OwnedFd, has_peers: bool) -> Result<()> {
-    let old_root =
-        has_peers.then(|| open_exact("/".as_ref())).transpose().step("open the host's root")?;
-    // With both arguments the same, the old root ends up on top of the new, and needs no directory.
-    fchdir(root).and_then(|()| pivot_root(".", ".")).step("pivot into the sandbox's root").map_err(|error| {
-        error.with_remedy("the caller's root must be a mount of its own, which an initramfs or a chroot is not")
-    })?;
-    if let Some(old_root) = old_root {
-        // Or the unmount would reach the host too.
-        fchdir(old_root)
-            .and_then(|()| {
-                mount_change(".", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)
-            })
-            .step("part from the host's mounts")?;
+/// Makes an empty directory or file.
+fn create(dir: &OwnedFd, name: &OsStr, is_directory: bool) -> rustix::io::Result<()> {
+    if is_directory {
+        fs::mkdirat(dir, name, Mode::from(0o755))
+    } else {
+        fs::mknodat(dir, name, FileType::RegularFile, Mode::from(0o644), 0)
     }
-    unmount(".", UnmountFlags::DETACH).step("detach the host's root")
-}
-
-/// Changes to `dir`, which no descriptor's link may lead out of the root.
-pub fn change_directory(dir: &Path) -> Result<()> {
-    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    sys::fs::open_resolving(fs::CWD, dir, flags, ResolveFlags::NO_MAGICLINKS)
-        .and_then(fchdir)
-        .and_then(|()| rustix::process::getcwd(Vec::new()))
-        // The kernel's answer for a directory outside the root starts with "(unreachable)".
-        .and_then(|cwd| if cwd.as_bytes().starts_with(b"/") { Ok(()) } else { Err(Errno::XDEV) })
-        .step(format_args!("start in {}", dir.display()))
-        .map_err(|error| {
-            error.with_remedy("give -w, or a bundle's process.cwd, a directory that exists inside")
-        })
 }

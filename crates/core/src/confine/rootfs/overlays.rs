@@ -38,20 +38,20 @@ impl Builder<'_> {
         tree: &OwnedFd,
     ) -> Result<()> {
         let step = format_args!("give {} a private layer", bind.source.display());
-        let layer = self.sized_tmpfs(self.layer).step(step)?;
+        let layer = self.sized_tmpfs(self.plan.limits.private_layer()).step(step)?;
         self.attach_backstage(&layer, &index.to_string()).step(step)?;
         match mount::private_view(tree, &layer).step(step) {
             Ok(view) => {
                 self.attach(&view, target)?;
                 self.rules.allow(view.as_fd(), Grant::Write)?;
-                self.scratch.push((index, layer));
+                self.built.scratch.push((index, layer));
                 Ok(())
             }
             Err(error) if bind.needs_owner => Err(error),
             // A cache is only a convenience. overlayfs refuses one with a mount beneath it.
             Err(error) => {
-                self.warnings.push(format!("{error}, so it starts empty"));
-                self.tmpfs(index, target, self.layer)
+                self.built.warnings.push(format!("{error}, so it starts empty"));
+                self.tmpfs(index, target, self.plan.limits.private_layer())
             }
         }
     }
@@ -65,7 +65,8 @@ impl Builder<'_> {
         is_writable: bool,
     ) -> Result<()> {
         let mut make = || -> io::Result<_> {
-            let (place, layer) = (self.open(target)?, self.sized_tmpfs(self.layer)?);
+            let (place, layer) =
+                (self.open(target)?, self.sized_tmpfs(self.plan.limits.private_layer())?);
             self.attach_backstage(&layer, &index.to_string())?;
             let view = mount::private_view(&mount::clone_tree(&place)?, &layer)?;
             if let Some((name, content)) = program {
@@ -81,11 +82,11 @@ impl Builder<'_> {
         match make().step(format_args!("give {} a private layer", target.display())) {
             Ok((view, layer)) if is_writable => {
                 self.rules.allow(view.as_fd(), Grant::Write)?;
-                self.scratch.push((index, layer));
+                self.built.scratch.push((index, layer));
             }
             Ok(_) => {}
             // What is there stays as it was planned, which is read-only.
-            Err(error) => self.warnings.push(error.to_string()),
+            Err(error) => self.built.warnings.push(error.to_string()),
         }
         Ok(())
     }
@@ -103,14 +104,14 @@ impl Builder<'_> {
             // Old kernels take only attached mounts as layers. A link keeps the path's own characters
             // out of the options.
             let [lower, upper] =
-                ["lower", "upper"].map(|it| format!("{it}-{}", self.recorded.len()));
+                ["lower", "upper"].map(|it| format!("{it}-{}", self.built.recorded.len()));
             self.attach_backstage(tree, &lower)?;
-            if self.recorded.is_empty() {
+            if self.built.recorded.is_empty() {
                 self.attach_backstage(set, "set")?;
             }
-            fchdir(&self.backstage)?;
+            fchdir(&self.built.backstage)?;
             let part = Path::new("set").join(part);
-            fs::symlinkat(part.join(ChangeSet::UPPER).join(within), &self.backstage, &upper)?;
+            fs::symlinkat(part.join(ChangeSet::UPPER).join(within), &self.built.backstage, &upper)?;
             let work = part.join(ChangeSet::WORK).to_string_lossy().into_owned();
             let options = [
                 ("lowerdir", &*lower),
@@ -126,14 +127,14 @@ impl Builder<'_> {
         })?;
         self.attach(&view, target)?;
         self.rules.allow(view.as_fd(), Grant::Write)?;
-        self.recorded.push(view);
+        self.built.recorded.push(view);
         Ok(())
     }
 
     /// Out of sight, beneath where /proc is or will be.
     fn attach_backstage(&self, tree: &OwnedFd, name: &str) -> io::Result<()> {
-        fs::mkdirat(&self.backstage, name, Mode::RWXU)?;
+        fs::mkdirat(&self.built.backstage, name, Mode::RWXU)?;
         let flags = OFlags::PATH | OFlags::CLOEXEC;
-        mount::attach(tree, fs::openat(&self.backstage, name, flags, Mode::empty())?)
+        mount::attach(tree, fs::openat(&self.built.backstage, name, flags, Mode::empty())?)
     }
 }
