@@ -45,9 +45,11 @@ pub(super) fn launch_with(
     support::check(plan)?;
     let mut warnings = Vec::new();
     let procfs = Procfs::open()?;
-    let landlock = choose_landlock(plan, &mut warnings)?;
+    let waiting = waiting.transpose()?;
+    let landlock = waiting.as_ref().map_or_else(Abi::best, |waiting| waiting.landlock());
+    check_landlock(landlock, plan, &mut warnings)?;
     let user = identity::choose(plan, &procfs, &mut warnings)?;
-    let (cgroups, waiting) = match waiting.transpose()? {
+    let (cgroups, waiting) = match waiting {
         Some(waiting) => waiting.fit(plan, &user, &procfs, &mut warnings)?,
         None => (Limiter::create_cgroups(plan, &procfs, &mut warnings)?, None),
     };
@@ -119,9 +121,8 @@ pub(super) fn map_user<'a>(
     Ok(running)
 }
 
-fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
+fn check_landlock(abi: Abi, plan: &Plan, warnings: &mut Vec<String>) -> Result<()> {
     const MISSING: &str = "the kernel has no usable Landlock";
-    let abi = Abi::best();
     if abi.0 == 0 {
         if plan.strict {
             return Err(Error::setup(format!("--strict: {MISSING}")).with_remedy(
@@ -130,7 +131,7 @@ fn choose_landlock(plan: &Plan, warnings: &mut Vec<String>) -> Result<Abi> {
         }
         warnings.push(format!("{MISSING}, so mounts alone confine files"));
     }
-    Ok(abi)
+    Ok(())
 }
 
 fn filter(plan: &Plan, limiter: &Limiter, tracer: Option<&Tracer>) -> Result<(Program, Extras)> {

@@ -58,6 +58,7 @@ pub(super) struct Waiting {
     channel: Channel,
     base: Plan,
     user: HostUser,
+    landlock: Abi,
     /// The host's table of mounts, of which `init` has a copy.
     mountinfo: File,
     /// Made before the fork where `init` has to be born in them, with their warnings.
@@ -75,7 +76,7 @@ impl Waiting {
     fn fork(mut base: Plan) -> Result<Self> {
         agentbox_core::sabotage::weaken(&mut base);
         let procfs = Procfs::open()?;
-        let user = identity::expected(&procfs)?;
+        let (user, landlock) = (identity::expected(&procfs)?, Abi::best());
         let mut warnings = Vec::new();
         let create = || Limiter::create_cgroups(&base, &procfs, &mut warnings);
         let cgroups = cgroup::is_unified().then(create).transpose()?;
@@ -88,12 +89,12 @@ impl Waiting {
         let Forked::Parent(init) = namespaces::fork(&base.namespaces, born_in, &procfs)? else {
             // Or the child would never see the supervisor's end close.
             drop(channel);
-            let preforked = Preforked { base: &base, procfs, user, landlock: Abi::best(), cores };
+            let preforked = Preforked { base: &base, procfs, user, landlock, cores };
             confined::serve(&inits_channel, || preforked.run(&inits_channel))
         };
         sys::process::keep_off_our_core(init.pid);
         let cgroups = cgroups.map(|cgroups| (cgroups, warnings));
-        let waiting = Self { init, channel, base, user, mountinfo, cgroups };
+        let waiting = Self { init, channel, base, user, landlock, mountinfo, cgroups };
         waiting.send(&(), &[])?;
         if waiting.user.is_mapped_by_parent() {
             let Self { init, base, user, .. } = &waiting;
@@ -101,6 +102,11 @@ impl Waiting {
             waiting.send(&ToInit::Mapped, &[])?;
         }
         Ok(waiting)
+    }
+
+    /// The ABI under which it makes its rules, and which the result must therefore name.
+    pub(super) fn landlock(&self) -> Abi {
+        self.landlock
     }
 
     /// Returns the cgroups for `plan`. With them comes this `init` and what it has to be sent, if it

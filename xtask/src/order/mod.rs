@@ -19,12 +19,13 @@ use crate::process::{Run as _, is_root};
 use crate::workspace::Workspace;
 
 /// The most common first. Each adds only what those before it have not run.
-const STARTS: [&str; 6] = [
+const STARTS: [&str; 7] = [
     "exec -- true",
     "exec --json --policy dev -- true",
     "exec --in order -- true",
     "exec --workspace rw --memory 1g --env A=B -- true",
     "exec --tier process -- true",
+    "exec --tools true -- true",
     "exec --allow example.com -- true",
 ];
 
