@@ -116,6 +116,9 @@ fn idle_sandbox_is_not_measured_until_it_wakes(world: &World) {
         std::thread::sleep(std::time::Duration::from_millis(700));
         reads() == before
     });
+    // The kernel can give it huge pages meanwhile, so it is measured now and then all the same.
+    let quiet = reads();
+    eventually("the supervisor measures it again", || reads() != quiet);
     running.release().exited(137);
 }
 

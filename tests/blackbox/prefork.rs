@@ -19,7 +19,9 @@ pub fn tests() -> Vec<Test> {
         test!(it_ends_with_a_supervisor_that_is_still_planning).in_guests(&[Root, User]),
         test!(it_ends_when_the_plan_fails),
         test!(it_gives_way_when_the_host_mounts_meanwhile).locally(&[Root]).in_guests(&[Root]),
-        test!(the_command_has_the_callers_cores),
+        test!(the_command_has_the_callers_cores).needs(&["taskset"]),
+        test!(it_needs_no_right_to_choose_a_core).locally(&[Root]),
+        test!(its_descriptors_do_not_pass_for_the_callers),
     ]
 }
 
@@ -116,4 +118,24 @@ fn the_command_has_the_callers_cores(world: &World) {
         status_field(&status, "Cpus_allowed_list").to_owned()
     };
     assert_eq!(cores(world.exec(&["--cpus", "1024"])), cores(world.unconfined()));
+    let first = cores(world.unconfined()).split([',', '-']).next().unwrap().to_owned();
+    assert_eq!(cores(world.exec(&["--cpus", "1024"]).through(&["taskset", "-c", &first])), first);
+}
+
+fn it_needs_no_right_to_choose_a_core(world: &World) {
+    let call = libc::SYS_sched_setaffinity.to_string();
+    world.exec(&[]).through_probe(&["without-syscall", &call]).command(&["true"]).succeeds();
+}
+
+fn its_descriptors_do_not_pass_for_the_callers(world: &World) {
+    for fd in 3..=9 {
+        let (number, path) = (fd.to_string(), format!("/dev/fd/{fd}"));
+        for option in [["--lifeline-fd", &number], ["--env-file", &path], ["--audit-log", &path]] {
+            let run = world.exec(&["--network", "dns"]).options(&option);
+            run.redirected(&format!("{fd}<&-")).gets_refused(&["names no open descriptor"]);
+        }
+    }
+    let passed = format!("4<{}", world.write("variables", "PASSED=yes"));
+    let run = world.exec(&["--env-file", "/dev/fd/4"]).redirected(&passed);
+    assert_eq!(run.command(&["printenv", "PASSED"]).succeeds(), "yes\n");
 }

@@ -5,7 +5,7 @@
 
 use std::{
     fs::File,
-    os::fd::{AsFd, OwnedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::{Duration, Instant},
 };
 
@@ -81,7 +81,7 @@ impl Waiting {
         let create = || Limiter::create_cgroups(&base, &procfs, &mut warnings);
         let cgroups = cgroup::is_unified().then(create).transpose()?;
         let mountinfo = procfs.open_file("self/mountinfo").step("open /proc/self/mountinfo")?;
-        let cores = sched_getaffinity(None).step("read the CPU affinity")?;
+        let cores = sched_getaffinity(None).ok();
         // If the caller ignores it, the kernel throws our children's statuses away.
         sys::signal::restore_default(libc::SIGCHLD).step("take over signals")?;
         let (channel, inits_channel) = Channel::pair().step("create a socket pair")?;
@@ -92,10 +92,10 @@ impl Waiting {
             let preforked = Preforked { base: &base, procfs, user, landlock, cores };
             confined::serve(&inits_channel, || preforked.run(&inits_channel))
         };
-        sys::process::keep_off_our_core(init.pid);
+        let is_moved = cores.is_some() && sys::process::keep_off_our_core(init.pid);
         let cgroups = cgroups.map(|cgroups| (cgroups, warnings));
         let waiting = Self { init, channel, base, user, landlock, mountinfo, cgroups };
-        waiting.send(&(), &[])?;
+        waiting.send(&is_moved, &[])?;
         if waiting.user.is_mapped_by_parent() {
             let Self { init, base, user, .. } = &waiting;
             user.map(base.process.user, Some(init.pid), &procfs).step("map the sandbox's user")?;
@@ -171,7 +171,7 @@ impl Waiting {
         Ok(Running::new(prepared, filter, self.init, self.channel))
     }
 
-    fn send(&self, message: &impl serde::Serialize, fds: &[std::os::fd::BorrowedFd]) -> Result<()> {
+    fn send(&self, message: &impl serde::Serialize, fds: &[BorrowedFd]) -> Result<()> {
         self.channel.send_unless_gone(message, fds).step("reach the sandbox's init")
     }
 }

@@ -8,14 +8,15 @@ use std::{
 use agentbox_core::sys::process::cpu_time;
 use rustix::time::{ClockId, clock_gettime};
 
-/// Others can fill a sleeping sandbox's sockets, so after this long it is measured anyway.
+/// Others can fill a sleeping sandbox's sockets, and the kernel can round its memory up to huge
+/// pages. So it is measured at this interval anyway.
 const LONGEST: Duration = Duration::from_secs(10);
 
 /// A sandbox's processes, by their PIDs on the host, and the CPU time that they had used.
 pub(super) struct Idle {
     pids: Vec<u32>,
     cpu_time: Duration,
-    until: Option<Instant>,
+    until: Instant,
 }
 
 impl Idle {
@@ -32,12 +33,7 @@ impl Idle {
                 pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
             }
         }
-        Some(Self { pids, cpu_time: total, until: Some(Instant::now() + LONGEST) })
-    }
-
-    /// For a sandbox that nothing can make grow from outside.
-    pub(super) fn never_expire(&mut self) {
-        self.until = None;
+        Some(Self { pids, cpu_time: total, until: Instant::now() + LONGEST })
     }
 
     /// How many descendants were found. One that changed its parent meanwhile may be missing.
@@ -49,7 +45,16 @@ impl Idle {
     /// that much behind.
     pub(super) fn lasts(&self) -> bool {
         let total: Option<Duration> = self.pids.iter().map(|&pid| cpu_time(pid).ok()).sum();
-        total == Some(self.cpu_time) && self.until.is_none_or(|until| Instant::now() < until)
+        total == Some(self.cpu_time)
+    }
+
+    /// Whether it is time for a measurement all the same. Says so once in each interval.
+    pub(super) fn take_due(&mut self) -> bool {
+        let is_due = self.until <= Instant::now();
+        if is_due {
+            self.until = Instant::now() + LONGEST;
+        }
+        is_due
     }
 }
 

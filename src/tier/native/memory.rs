@@ -54,7 +54,6 @@ pub(super) struct Reading {
     pub used: u64,
     /// As `used`, with what is not yet worth measuring but may be the sandbox's.
     pub suspected: u64,
-    pub has_sockets: bool,
 }
 
 /// What lasts from one sample to the next.
@@ -85,11 +84,10 @@ impl Meter {
         let processes: Vec<_> = sample.pids.iter().filter_map(|&pid| sample.process(pid)).collect();
         let resident: u64 = processes.iter().map(|process| process.resident).sum();
         let sockets = sample.sockets();
-        let (sockets, has_sockets) = (sockets.unwrap_or(0), sockets != Some(0));
         if resident + sample.in_scratch + all_shared + sockets * MOST_PER_SOCKET <= limit {
             let shared = sample.in_scratch.max(all_shared - self.others_shared);
             let suspected = resident + shared + sockets * USUAL_PER_SOCKET;
-            return Ok(Reading { used: resident + sample.in_scratch, suspected, has_sockets });
+            return Ok(Reading { used: resident + sample.in_scratch, suspected });
         }
         let held =
             self.descriptors.measure(sample.proc, processes.iter().map(|it| (it.pid, &*it.dir)));
@@ -127,7 +125,7 @@ impl Meter {
             let alive: HashSet<_> = sample.pids.iter().collect();
             processes.iter().map(|process| sample.private(process, &alive)).sum()
         };
-        Ok(Reading { used, suspected: used, has_sockets })
+        Ok(Reading { used, suspected: used })
     }
 }
 
@@ -141,10 +139,10 @@ pub(super) struct Sample<'a> {
 // Any process can exit while it is being read, so a failed read counts as nothing.
 impl Sample<'_> {
     /// How many the command's network namespace has.
-    fn sockets(&self) -> Option<u64> {
+    fn sockets(&self) -> u64 {
         let counts = self.pids.iter().find_map(|pid| self.read(&pid.to_string(), "net/sockstat"));
         let used = |counts: &str| counts.lines().next()?.rsplit(' ').next()?.parse().ok();
-        counts.as_deref().and_then(used)
+        counts.as_deref().and_then(used).unwrap_or(0)
     }
 
     fn read(&self, dir: &str, file: &str) -> Option<String> {

@@ -1,4 +1,4 @@
-//! The one sequence by which a sandbox's first process is started, on any tier.
+//! The sequence by which a sandbox's first process is forked with its plan, on any tier.
 
 use std::{convert::Infallible, os::fd::BorrowedFd};
 

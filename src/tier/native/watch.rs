@@ -271,11 +271,14 @@ impl<'a> Watch<'a> {
     /// Returns whether the sandbox is over a memory limit that only this watch holds.
     pub(super) fn sample(&mut self) -> io::Result<bool> {
         let began = Instant::now();
-        if self.idle.as_ref().is_some_and(Idle::lasts) {
-            self.next = Some(shared_wake_up(self.interval_when_idle(), LONGEST_INTERVAL));
-            return Ok(false);
+        match self.idle.as_mut().filter(|idle| idle.lasts()).map(Idle::take_due) {
+            None => self.check_for_idleness()?,
+            Some(true) => {}
+            Some(false) => {
+                self.next = Some(shared_wake_up(self.interval_when_idle(), LONGEST_INTERVAL));
+                return Ok(false);
+            }
         }
-        self.check_for_idleness()?;
         // With nothing moving, the samples thin out.
         self.interval = (self.interval * 2).min(LONGEST_INTERVAL);
         let in_scratch = self.in_scratch()?;
@@ -298,10 +301,8 @@ impl<'a> Watch<'a> {
         }
         if let Some((gauge, meter)) = &mut self.memory {
             let sample = Sample { proc, segments: self.segments.as_ref(), pids: &pids, in_scratch };
-            let Reading { used, suspected, has_sockets } =
-                meter.measure(&sample, self.allowance)?;
+            let Reading { used, suspected } = meter.measure(&sample, self.allowance)?;
             is_over |= used > self.allowance;
-            self.idle.iter_mut().filter(|_| !has_sockets).for_each(Idle::never_expire);
             gauge.record(used);
             if std::mem::replace(&mut self.suspected, suspected) != suspected {
                 let room = self.allowance.saturating_sub(suspected);

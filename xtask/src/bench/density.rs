@@ -144,7 +144,7 @@ fn measure_sleepers(account: &Account) -> Result<()> {
         let idle = (0..sandboxes).map(start).collect::<Result<Vec<_>>>()?;
         thread::sleep(2 * SLICE);
         let (before, began) = (time_on_cpu(&idle)?, Instant::now());
-        // Long enough to take in any full measurement that an idle sandbox gets now and then.
+        // Long enough to take in the full measurement that even an idle sandbox gets now and then.
         thread::sleep(20 * SLICE);
         let share = 100.0 * (time_on_cpu(&idle)? - before).div_duration_f64(began.elapsed());
         let verdict = verdict(share <= at_most);

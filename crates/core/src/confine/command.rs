@@ -33,6 +33,8 @@ use crate::{
     },
 };
 
+const NO_ROOM: &str = "the sandbox or its caller is at a limit of processes or memory; end some";
+
 /// What is to be executed, made beforehand because the last steps must not allocate.
 pub struct Program {
     name: OsString,
@@ -263,7 +265,8 @@ impl Command {
             });
             sys::process::exit_with_token(1, self.token)
         })
-        .step("start the command's process")?;
+        .step("start the command's process")
+        .map_err(|error| error.with_remedy(NO_ROOM))?;
         match failure {
             None => Ok(Spawned::Running { pid, listener }),
             Some(Failure::Step(step, cause)) => Err(cause).step(step),

@@ -11,7 +11,7 @@ use std::{
 };
 
 use base64::{Engine, prelude::BASE64_STANDARD};
-use rustix::thread::{CpuSet, sched_setaffinity};
+use rustix::thread::CpuSet;
 use serde::{Deserialize, Serialize};
 
 use super::{Init, Stdio, Supervised, TerminalSettings, container::Container};
@@ -55,16 +55,17 @@ pub struct Preforked<'a> {
     pub procfs: Procfs,
     pub user: HostUser,
     pub landlock: Abi,
-    /// The cores that the caller may use.
-    pub cores: CpuSet,
+    /// The cores that the caller may use. The first message says whether the supervisor has moved
+    /// us off one of them, which it does only if they are known.
+    pub cores: Option<CpuSet>,
 }
 
 impl Preforked<'_> {
     pub fn run(self, channel: &Channel) -> Result<Infallible> {
         let Self { base, procfs, user, landlock, cores } = self;
-        // The supervisor has moved us off its own core before it sends this.
-        let ((), _) = hear(channel)?;
-        sched_setaffinity(None, &cores).step("take the caller's CPU affinity")?;
+        if let ((true, _), Some(cores)) = (hear(channel)?, cores) {
+            sys::process::take_back(&cores).step("take the caller's CPU affinity")?;
+        }
         let keyring = Keyring::under(&base.seccomp);
         // It was born in its v2 cgroup, and the v1 cgroups are yet to be made.
         let container = Container::without_network(base, procfs, user, landlock, &|| Ok(()))?;

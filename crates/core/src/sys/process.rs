@@ -19,7 +19,7 @@ use rustix::{
         Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, getpid, getppid, pidfd_open,
         pidfd_send_signal, set_parent_process_death_signal, waitid,
     },
-    thread::{sched_getaffinity, sched_getcpu, sched_setaffinity},
+    thread::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity},
 };
 
 use super::check;
@@ -138,12 +138,26 @@ pub fn fork_into(namespaces: c_int, cgroup: Option<BorrowedFd>) -> io::Result<Fo
 
 /// For a child that is to work beside us. On a small machine the scheduler often sees no idle core
 /// at a fork, and would have the two take turns.
-pub fn keep_off_our_core(child: Pid) {
-    // With no other core, or no right to choose one, it only takes longer.
-    let _ = sched_getaffinity(None).and_then(|mut others| {
+///
+/// Returns whether that worked. With no other core, or no right to choose one, it only takes longer.
+pub fn keep_off_our_core(child: Pid) -> bool {
+    let keep_off = |mut others: CpuSet| {
         others.unset(sched_getcpu());
         sched_setaffinity(Some(child), &others)
-    });
+    };
+    sched_getaffinity(None).and_then(keep_off).is_ok()
+}
+
+/// Undoes [`keep_off_our_core`] in the child, whose parent has `cores`.
+pub(crate) fn take_back(cores: &CpuSet) -> io::Result<()> {
+    // The kernel remembers a narrower mask, and would keep to it if the cpuset grew.
+    let mut all = CpuSet::new();
+    (0..CpuSet::MAX_CPU).for_each(|core| all.set(core));
+    sched_setaffinity(None, &all)?;
+    if sched_getaffinity(None)? != *cores {
+        sched_setaffinity(None, cores)?;
+    }
+    Ok(())
 }
 
 /// Runs `child` in a new process that borrows this one's memory and descriptors, and returns
@@ -308,24 +322,31 @@ pub fn close_all_from(first: u32, keep: &[BorrowedFd]) -> io::Result<()> {
     Ok(())
 }
 
+/// Whether the caller has passed us this descriptor. Our own are all close-on-exec.
+pub fn is_inherited(fd: c_int) -> bool {
+    // SAFETY: the call takes no pointer, and fails for a number that is not open.
+    unsafe { libc::fcntl(fd, libc::F_GETFD) == 0 }
+}
+
 /// A copy of a descriptor that the caller has passed to us by its number.
 pub fn copy_inherited(fd: u16) -> io::Result<OwnedFd> {
+    if !is_inherited(fd.into()) {
+        return Err(io::Error::from_raw_os_error(libc::EBADF));
+    }
     // SAFETY: the call takes no pointer, and fails for a number that is not open.
     let copy = check(unsafe { libc::fcntl(fd.into(), libc::F_DUPFD_CLOEXEC, 3) })?;
     // SAFETY: the kernel has just made the descriptor.
     Ok(unsafe { OwnedFd::from_raw_fd(copy) })
 }
 
-/// Closes what the caller leaked to us. Our own descriptors are all close-on-exec.
+/// Closes what the caller leaked to us.
 pub fn close_inherited() -> io::Result<()> {
     let names = std::fs::read_dir("/proc/self/fd")?.map(|entry| Ok(entry?.file_name()));
     let names = names.collect::<io::Result<Vec<_>>>()?;
     for fd in names.iter().filter_map(|name| name.to_str()?.parse::<c_int>().ok()) {
-        // SAFETY: neither call takes a pointer, and nothing of ours owns such a descriptor.
-        unsafe {
-            if fd > 2 && libc::fcntl(fd, libc::F_GETFD) == 0 {
-                libc::close(fd);
-            }
+        if fd > 2 && is_inherited(fd) {
+            // SAFETY: the call takes no pointer, and nothing of ours owns such a descriptor.
+            unsafe { libc::close(fd) };
         }
     }
     Ok(())

@@ -14,6 +14,8 @@ use crate::{
     values::{UserPath, Workspace},
 };
 
+const SCRATCH: [&str; 2] = ["/tmp", "/dev/shm"];
+
 /// What a container's `init` can build while the rest is planned. It is only a forecast: the tier
 /// compares it with the finished plan. `None` where that would be of no use, or will fail.
 pub fn base_plan(layers: &Layers, host: &Host) -> Option<Plan> {
@@ -37,15 +39,21 @@ pub fn base_plan(layers: &Layers, host: &Host) -> Option<Plan> {
     let absolute = |path: &UserPath| {
         paths::normalise(&path.expand(&host.home, host.cwd.as_deref().unwrap_or("/".as_ref())))
     };
-    let scratch = filesystem.tmpfs.iter();
-    let scratch = scratch.map(|it| Mount::new(absolute(&it.target), MountKind::Tmpfs(it.tmpfs)));
+    // Other scratch space may lie in the workspace, which has to be mounted first.
+    let (scratch, elsewhere): (Vec<_>, Vec<_>) = filesystem
+        .tmpfs
+        .iter()
+        .partition(|it| SCRATCH.iter().any(|dir| it.target.0 == Path::new(dir)));
+    let scratch =
+        scratch.into_iter().map(|it| Mount::new(&it.target.0, MountKind::Tmpfs(it.tmpfs)));
     let mounts: BTreeMap<_, _> =
         mounts.into_iter().chain(scratch).map(|mount| (mount.target, mount.kind)).collect();
 
     // What the policy names takes the place of the base there.
     let volumes = filesystem.volumes.iter().map(|volume| &volume.target);
     let named = [&filesystem.read, &filesystem.write, &filesystem.hide].into_iter().flatten();
-    let mut named: BTreeSet<_> = named.chain(volumes).map(absolute).collect();
+    let mut named: BTreeSet<_> =
+        named.chain(volumes).chain(elsewhere.iter().map(|it| &it.target)).map(absolute).collect();
     named.extend(filesystem.home.as_ref().map(|_| host.real_home.clone()));
     named.extend(settings.network.hosts.first().map(|_| "/etc/hosts".into()));
     let is_named =

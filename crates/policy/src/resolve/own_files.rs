@@ -11,6 +11,7 @@ use std::{
 use agentbox_core::{
     error::{Error, Result},
     plan::Access,
+    sys,
 };
 use agentbox_host::{
     Host,
@@ -27,6 +28,16 @@ pub(super) fn is_callers_descriptor(path: &Path) -> bool {
         &paths::normalise(path),
         &["/dev/fd", "/proc/self/fd", "/dev/stdin", "/dev/stdout", "/dev/stderr"],
     )
+}
+
+/// A number that the caller has forgotten to pass can be one of our own descriptors.
+fn check_passed(path: &Path) -> Result<()> {
+    let number = path.file_name().and_then(|name| name.to_str()?.parse().ok());
+    if is_callers_descriptor(path) && number.is_some_and(|fd| !sys::process::is_inherited(fd)) {
+        return Err(Error::input(format!("{} names no open descriptor", path.display()))
+            .with_remedy("pass it to agentbox, or name a file"));
+    }
+    Ok(())
 }
 
 fn check_links(found: &paths::Resolved, access: Access, host: &Host) -> Result<()> {
@@ -49,6 +60,7 @@ pub(super) fn read_input(path: &Path, what: &str, host: &Host) -> Result<String>
     if let Some(found) = paths::resolve(path).ok().filter(|_| !is_callers_descriptor(path)) {
         check_links(&found, Access::ReadOnly, host)?;
     }
+    check_passed(path)?;
     refuse_fifo(path, what)?;
     text::read_file(path, what)
 }
@@ -75,6 +87,7 @@ pub(super) fn open_output(path: &Path, existing: Existing, host: &Host) -> Resul
     };
     let absolute = host.cwd.as_deref().unwrap_or(Path::new("")).join(path);
     if is_callers_descriptor(&absolute) {
+        check_passed(&absolute)?;
         return File::options().append(true).open(path).map_err(failed);
     }
     let (dir, name) = absolute

@@ -170,7 +170,10 @@ impl Builder<'_> {
         audit.unguarded = self.unguarded.take().unwrap_or_default();
         audit.settled.extend(self.layout.binds().map(|(_, bind)| bind.source.clone()));
         let mut absent = std::mem::take(&mut audit.absent);
-        absent.sort_by_cached_key(|file| file.path.parent().map(|dir| dir.as_os_str().to_owned()));
+        // Bytes compare much faster than paths.
+        absent.sort_by_cached_key(|Autoloaded { path, reader }| {
+            ([path.parent().unwrap_or(path), path].map(|it| it.as_os_str().to_owned()), *reader)
+        });
         // What is absent is no link, so its directory decides where it would be.
         let is_writable = |siblings: &&[Autoloaded]| {
             let dir = siblings[0].path.parent();
