@@ -30,13 +30,16 @@ pub fn conclusive<T>(search: impl FnOnce() -> Result<T>) -> Result<T> {
 /// Passes on the result of a look-up of `path`.
 pub fn noted<T>(path: &Path, result: Result<T, impl Into<io::Error>>) -> io::Result<T> {
     let result = result.map_err(Into::into);
-    if let Err(error) = &result
-        && let Some(errno @ (libc::EMFILE | libc::ENFILE | libc::ENOMEM | libc::EIO)) =
-            error.raw_os_error()
-    {
+    if let Some(errno) = result.as_ref().err().and_then(hosts_failure) {
         FAILURE.set(Some((path.to_owned(), errno)));
     }
     result
+}
+
+/// The number of an error that says nothing of the path.
+pub fn hosts_failure(error: &io::Error) -> Option<i32> {
+    let says_nothing = [libc::EMFILE, libc::ENFILE, libc::ENOMEM, libc::EIO];
+    error.raw_os_error().filter(|errno| says_nothing.contains(errno))
 }
 
 pub fn metadata(path: &Path) -> Option<Metadata> {

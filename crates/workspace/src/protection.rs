@@ -105,7 +105,8 @@ impl<'a> Protection<'a> {
                 unlisted: audit.unlisted.clone().into(),
                 hidden: audit.hidden.clone(),
             },
-            replacements: Replacements::watch(&audit.guarded),
+            // A file that could not be read now would later pass for one that was replaced.
+            replacements: lookup::conclusive(|| Ok(Replacements::watch(&audit.guarded)))?,
             set_id: SetIdFiles::beneath(&audit.roots),
             mirrors: mirrors.collect(),
             journal: None,

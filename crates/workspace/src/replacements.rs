@@ -17,7 +17,7 @@ use agentbox_core::{
     plan::{Autoloaded, FileId, Reader},
     sys::{self, close::SlowToClose},
 };
-use agentbox_host::read_exact;
+use agentbox_host::{lookup, read_exact};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 
 use crate::{
@@ -158,7 +158,12 @@ impl Guarded {
     /// Returns whether another file has taken its place.
     fn look(&mut self) -> bool {
         let path = &self.file.path;
-        let seen = path.symlink_metadata().ok().map(|it| (FileId::from(&it), Stamp::from(&it)));
+        let found = lookup::noted(path, path.symlink_metadata());
+        // The events still tell of a replacement, and the next look will too.
+        if found.as_ref().is_err_and(|error| lookup::hosts_failure(error).is_some()) {
+            return false;
+        }
+        let seen = found.ok().map(|it| (FileId::from(&it), Stamp::from(&it)));
         // A write through a mapping need not move a file's times.
         if seen != self.seen || self.may_be_held || self.is_exposed {
             self.content = read_exact(path, MAX_KEPT_BYTES).map(|(content, _)| content);

@@ -120,6 +120,7 @@ fn each_step_fails_closed(world: &World) {
     world.write(&world.in_home(".config/gh/hosts.yml"), "");
     let config = world.in_home(".config");
     fail_each_step_of_exec(world, &["--workspace", "rw", "--hide", ".env", "--ro", &config]);
+    assert!(world.exists(".git/hooks"), "a failure has had the hooks set aside");
 }
 
 fn each_step_of_the_process_tier_fails_closed(world: &World) {
