@@ -36,6 +36,7 @@ pub(super) struct Instance<'a> {
     pub is_gone: bool,
     /// In a sandbox that stays, the limit on disk space that its calls have just hit.
     pub out_of_disk: Option<Denial>,
+    is_restricted: bool,
     disks: Option<DiskWatch>,
     pub gateway: Option<Gateway>,
     protection: Protection<'a>,
@@ -55,7 +56,7 @@ impl<'a> Instance<'a> {
         let recorder = Recorder::start(plan)?;
         let plan = &*plan;
         let disks = DiskWatch::of(plan)?;
-        let mut protection = Protection::start(plan)?;
+        let protection = Protection::start(plan)?;
         let mut running = match tier::launch(prefork, plan, stdio, time_limit.expiry()) {
             Ok(running) => running,
             Err(error) => {
@@ -65,20 +66,33 @@ impl<'a> Instance<'a> {
         };
         let first_process = running.on_host().first_process();
         recorder.iter().try_for_each(|recorder| recorder.note_writer(first_process))?;
-        // It must follow the fork, since the sandbox would inherit it.
-        supervisor::restrict().map_err(Error::after_launch)?;
-        protection.look_around();
-        Ok(Self {
+        let mut instance = Self {
             plan,
             running,
             time_limit,
             is_gone: false,
+            is_restricted: false,
             out_of_disk: None,
             disks,
             gateway,
             protection,
             recorder,
-        })
+        };
+        if !plan.audit.roots.is_empty() {
+            instance.restrict()?;
+            instance.protection.look_around();
+        }
+        Ok(instance)
+    }
+
+    /// Call it before reading anything of the sandbox's. It must follow the fork, since the sandbox
+    /// would inherit it. It waits until it is needed, because set-up keeps two cores busy.
+    pub(super) fn restrict(&mut self) -> Result<()> {
+        if !self.is_restricted {
+            supervisor::restrict().map_err(Error::after_launch)?;
+            self.is_restricted = true;
+        }
+        Ok(())
     }
 
     pub(super) fn interests(&self) -> impl Iterator<Item = (Source, BorrowedFd<'_>, PollFlags)> {
@@ -104,6 +118,7 @@ impl<'a> Instance<'a> {
     /// Returns what is left for the caller to act on: the start, a stop by job control, and all
     /// that concerns a call.
     pub(super) fn handle(&mut self, source: Source, ready: PollFlags) -> Result<Vec<Notification>> {
+        self.restrict()?;
         let Source::Sandbox(source) = source else {
             let failure = self.gateway.as_ref().map(|gateway| gateway.failure().after_launch());
             return failure.map_or(Ok(Vec::new()), Err);
@@ -139,6 +154,7 @@ impl<'a> Instance<'a> {
         let now = Instant::now();
         let is_tick = self.running.next_tick().is_some_and(|due| due <= now);
         if is_tick {
+            self.restrict()?;
             // Moving a file away, and making another in its place, detaches no mount.
             self.protection.patrol(self.running.on_host())?;
             let event = self.running.tick()?;

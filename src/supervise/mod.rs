@@ -21,7 +21,7 @@ use agentbox_core::{
     report::Report,
     sys::{self, channel::Channel, process::Forked},
 };
-use agentbox_host::stdio::Io;
+use agentbox_host::stdio::{Io, streams::Stream};
 use rustix::event::PollFlags;
 
 use self::{
@@ -113,6 +113,9 @@ fn turn(instance: &mut Instance, caller_relay: &mut CallerRelay) -> Result<()> {
     for (source, ready) in wait(own.chain(sandbox), due)? {
         match source {
             Source::CallerRelay(source) => {
+                if matches!(source, caller_relay::Source::Stream(Stream::Output(_))) {
+                    instance.restrict()?;
+                }
                 match caller_relay
                     .handle(source, &mut |order| instance.running.order(None, order))?
                 {
