@@ -106,6 +106,12 @@ fn reclaim(record: &Path, cgroups: &[PathBuf]) -> io::Result<()> {
 pub fn sweep() {
     let Ok(records) = records_dir().and_then(fs::read_dir) else { return };
     let records: Vec<_> = records.flatten().collect();
+    // Among many, each run looks at another sample, and at the rest only if that has a dead one.
+    let stride = records.len().div_ceil(MANY);
+    let is_alive = |first| records.iter().skip(first).step_by(stride).all(has_live_pid);
+    if stride > 1 && random().is_ok_and(|it| is_alive(usize::from_ne_bytes(it) % stride)) {
+        return;
+    }
     // A PID may be another's by now. That record then waits for a sweep among fewer.
     for record in records.iter().filter(|it| records.len() <= MANY || !has_live_pid(it)) {
         let _ = sweep_one(&record.path());
