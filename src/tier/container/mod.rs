@@ -53,7 +53,9 @@ pub(super) fn launch_with(
         Some(waiting) => waiting.fit(plan, &user, &procfs, &mut warnings)?,
         None => (Limiter::create_cgroups(plan, &procfs, &mut warnings)?, None),
     };
-    let limiter = Limiter::with(cgroups, plan, &user, &mut warnings)?;
+    // After an error, `init` is dropped first, since its cgroup cannot be removed while it lives.
+    let (limiter, waiting) = (Limiter::with(cgroups, plan), waiting);
+    limiter.check(plan, &user, &mut warnings)?;
     let tracer = start::tracer(plan);
     let (filter, extras) = filter(plan, &limiter, tracer.as_ref())?;
     let enforced = enforced(plan, &limiter, landlock, user.role);

@@ -151,6 +151,8 @@ impl Waiting {
         stdio: Stdio,
         expiry: Instant,
     ) -> Result<Running<'a>> {
+        // As a local, it is dropped before the cgroups.
+        let this = self;
         let Prepared { plan, limiter, .. } = &prepared;
         give_pipes(&stdio, prepared.other_user)?;
         let (terminal, pipes) = stdio.into_parts();
@@ -167,8 +169,8 @@ impl Waiting {
             expiry: expiry.saturating_duration_since(Instant::now()),
         };
         let fds = trees.iter().flatten().map(AsFd::as_fd).chain(tasks.iter().map(AsFd::as_fd));
-        self.send(&launch, &Vec::from_iter(fds.chain(pipes.iter().map(AsFd::as_fd))))?;
-        Ok(Running::new(prepared, filter, self.init, self.channel))
+        this.send(&launch, &Vec::from_iter(fds.chain(pipes.iter().map(AsFd::as_fd))))?;
+        Ok(Running::new(prepared, filter, this.init, this.channel))
     }
 
     fn send(&self, message: &impl serde::Serialize, fds: &[BorrowedFd]) -> Result<()> {

@@ -26,8 +26,8 @@ impl Limiter {
         procfs: &Procfs,
         warnings: &mut Vec<String>,
     ) -> Result<Self> {
-        let cgroups = Self::create_cgroups(plan, procfs, warnings)?;
-        Self::with(cgroups, plan, user, warnings)
+        let limiter = Self::with(Self::create_cgroups(plan, procfs, warnings)?, plan);
+        limiter.check(plan, user, warnings).map(|()| limiter)
     }
 
     pub(crate) fn create_cgroups(
@@ -39,36 +39,40 @@ impl Limiter {
     }
 
     /// `cgroups` have been created for the limits of `plan`.
-    pub(crate) fn with(
-        cgroups: Cgroups,
+    pub(crate) fn with(cgroups: Cgroups, plan: &Plan) -> Self {
+        Self { cgroups, limits: limits_of(plan), is_enclosed: false }
+    }
+
+    /// Fails if a weaker mechanism will not do, and warns where one differs from the plan.
+    pub(crate) fn check(
+        &self,
         plan: &Plan,
         user: &HostUser,
         warnings: &mut Vec<String>,
-    ) -> Result<Self> {
-        let limiter = Self { cgroups, limits: limits_of(plan), is_enclosed: false };
+    ) -> Result<()> {
         let weak: Vec<_> = Controller::ALL
             .into_iter()
-            .filter(|&c| limiter.is_weak(c))
+            .filter(|&c| self.is_weak(c))
             .map(Controller::name)
             .collect();
         if plan.strict && !weak.is_empty() {
             return Err(Error::setup(format!("--strict: no writable cgroup can limit {}", weak.join(", ")))
                 .with_remedy("call as root, or as a user to whom systemd delegates those controllers, or drop --strict"));
         }
-        if user.is_real_root && limiter.is_weak(Controller::Pids) {
+        if user.is_real_root && self.is_weak(Controller::Pids) {
             return Err(Error::setup(
                 "cannot limit processes: no cgroup is writable, and the command would run as root",
             )
             .with_remedy("call as an ordinary user, or from a workspace that one owns, or use --tier process"));
         }
         let cpus = plan.limits.cpus;
-        if limiter.is_weak(Controller::Cpu) && !cpus.is_whole() {
+        if self.is_weak(Controller::Cpu) && !cpus.is_whole() {
             warnings.push(format!(
                 "with no writable cgroup, --cpus {cpus} is rounded up to {}",
                 cpus.whole_cores()
             ));
         }
-        if limiter.is_weak(Controller::Cpu)
+        if self.is_weak(Controller::Cpu)
             && plan.seccomp.allow.iter().any(|call| call.name == "sched_setaffinity")
         {
             warnings.push(
@@ -76,7 +80,7 @@ impl Limiter {
                     .to_owned(),
             );
         }
-        Ok(limiter)
+        Ok(())
     }
 
     /// For a guest whose runtime is itself held to the other limits.
