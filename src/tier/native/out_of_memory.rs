@@ -19,6 +19,8 @@ use super::{
 
 /// What a call gets beside files that have filled the memory, so that it can delete them.
 const ROOM_TO_CLEAR_UP: u64 = 16 << 20;
+/// More than a reaper has resident.
+const LARGEST_REAPER: u64 = 16 << 20;
 
 /// The limit for a sandbox that has run out of memory, and has `in_scratch` bytes in files.
 pub(super) fn allowance(limit: Size, in_scratch: u64) -> u64 {
@@ -26,9 +28,18 @@ pub(super) fn allowance(limit: Size, in_scratch: u64) -> u64 {
 }
 
 /// Has the kernel kill a command before a reaper, which can be the larger when files fill the memory.
-pub(super) fn offer(proc: &OwnedFd, command: u32) {
+///
+/// The command runs already, and a child that it has forked keeps the old score. So the score rises
+/// only by a reaper's size, or such a child could fill the memory and have all others killed first.
+pub(super) fn offer(proc: &OwnedFd, command: u32, limit: u64) {
+    // The kernel counts it in thousandths of the limit.
+    let rise = (LARGEST_REAPER * 1000).div_ceil(limit).cast_signed();
+    let file = format!("{command}/oom_score_adj");
     // It may have exited already.
-    let _ = write_beneath(proc, format!("{command}/oom_score_adj"), "1000");
+    if let Some(score) = read_beneath(proc, &file).ok().and_then(|it| it.trim().parse::<i64>().ok())
+    {
+        let _ = write_beneath(proc, file, &(score + rise).min(1000).to_string());
+    }
 }
 
 /// The processes of each call, by the PID of its call reaper.

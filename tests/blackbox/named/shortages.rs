@@ -10,6 +10,7 @@ use crate::harness::{Test, World, eventually, test};
 pub fn tests() -> Vec<Test> {
     vec![
         test!(memory_costs_the_call_that_took_it).in_guests(&[Root, Delegated]),
+        test!(hog_that_outruns_its_oom_score_is_still_the_victim).locally(&[Root]),
         test!(files_that_fill_memory_can_be_deleted).in_guests(&[Root]),
         test!(with_no_cgroup_the_writer_is_the_one_to_end).locally(&[User]).needs_root(),
         test!(descriptors_cost_the_extra_calls).locally(&[User]),
@@ -30,6 +31,21 @@ fn memory_costs_the_call_that_took_it(world: &World) {
     }
     bystander.release().exited(0);
     assert_eq!(sandbox.exec(&[]).sh("cat /tmp/state").works(), "kept\n");
+    assert!(sandbox.runs("sleep 601"));
+}
+
+/// A command's score is raised once it runs, which is too late for a child that it has forked by then.
+fn hog_that_outruns_its_oom_score_is_still_the_victim(world: &World) {
+    let sandbox = world.start("box", &["--memory", "64m"]).with_probe().started();
+    // The file keeps the hog well below the whole limit.
+    sandbox.exec(&[]).sh("head -c 16m /dev/zero > /tmp/file").works();
+    let score = "/proc/self/oom_score_adj";
+    let first = std::fs::read_to_string(score).unwrap().trim().to_owned();
+    let until_raised = format!("while [ $(cat {score}) = {first} ]; do sleep 0.01; done");
+    sandbox.exec(&[]).sh(&format!("{until_raised}; sleep 601 >/dev/null 2>&1 &")).works();
+    let hog = format!("{} probe hog anonymous 200 30000", world.probe);
+    let script = format!("{until_raised}; echo {first} > {score} && exec {hog}");
+    sandbox.exec(&[]).sh(&script).report().ended("out_of_memory", 137);
     assert!(sandbox.runs("sleep 601"));
 }
 

@@ -259,7 +259,7 @@ impl<'a> Running<'a> {
                     && let Some(proc) = self.watch.proc()
                     && self.limiter.cgroups.mechanism(Controller::Memory).is_some()
                 {
-                    out_of_memory::offer(proc, command);
+                    out_of_memory::offer(proc, command, self.watch.allowance);
                 }
                 if !matches!(heard, Ok(Heard::Handles(_))) {
                     self.reserve.close_for(call, &self.limiter)?;
